@@ -2,20 +2,16 @@
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
 };
 
-use crate::stream::Marker;
+use crate::foreign::AfterStream;
 use crate::{Buffer, BufferMut, Element, Error, Lease, Region};
-
-/// How long the last handle to memory from [`Shared::from_raw`] waits before it leaks it.
-const FREE_DEADLINE: Duration = Duration::from_secs(30);
 
 /// A reference-counted handle to device memory, or to a part of it.
 ///
@@ -52,7 +48,8 @@ impl<T: Element> Shared<T> {
     }
 
     /// Wraps memory from another allocator. `owner` is dropped after the last handle, once
-    /// `stream` has finished its work; if that takes over 30 seconds, it is leaked.
+    /// `stream` has finished its work. If that takes over half a second, the drop returns, and
+    /// leaves `owner` to the next time that such memory is wrapped or dropped.
     ///
     /// # Safety
     ///
@@ -64,10 +61,7 @@ impl<T: Element> Shared<T> {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let owner = AfterStream {
-            stream: stream.clone(),
-            owner: ManuallyDrop::new(owner),
-        };
+        let owner = AfterStream::new(stream, owner);
         // SAFETY: `AfterStream` keeps the caller's owner until the stream has finished.
         unsafe { Self::with_owner(stream, ptr, len, Arc::new(owner)) }
     }
@@ -103,16 +97,7 @@ impl<T: Element> Shared<T> {
     /// Another handle, to the elements in `range`.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let len = self.len();
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => len,
-        };
+        let Range { start, end } = resolve_range(range, len);
         if start > end || end > len {
             return Err(Error::OutOfRange { start, end, len });
         }
@@ -219,33 +204,19 @@ impl<T> DevicePtrMut<T> for Shared<T> {
     }
 }
 
-/// Drops `owner` once `stream` has finished its work.
-struct AfterStream<O> {
-    stream: Arc<CudaStream>,
-    owner: ManuallyDrop<O>,
-}
-
-impl<O> AfterStream<O> {
-    fn finishes_in_time(&self) -> Result<bool, Error> {
-        // SAFETY: the stream is live, and this is its context.
-        let marker = unsafe { Marker::new(self.stream.context(), self.stream.cu_stream()) }?;
-        let start = Instant::now();
-        while !marker.is_reached()? {
-            if start.elapsed() > FREE_DEADLINE {
-                return Ok(false);
-            }
-            std::thread::sleep(Duration::from_micros(100));
-        }
-        Ok(true)
-    }
-}
-
-impl<O> Drop for AfterStream<O> {
-    fn drop(&mut self) {
-        match self.finishes_in_time() {
-            // SAFETY: the owner is not used again.
-            Ok(true) => unsafe { ManuallyDrop::drop(&mut self.owner) },
-            outcome => tracing::warn!(?outcome, "leaking device memory that may still be in use"),
-        }
-    }
+/// The indices that `range` names among `len`. They may be out of order or out of bounds.
+#[doc(hidden)]
+#[inline]
+pub fn resolve_range(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    start..end
 }

@@ -1,12 +1,12 @@
 //! Symmetric memory: its handle, its parts, and copies to and from the host.
 
 use std::fmt;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaStream, DriverError, result};
-use gpucomm_buffer::Element;
+use gpucomm_buffer::{Element, resolve_range};
 
 use crate::alloc::Allocation;
 use crate::error::{check_len, check_pe};
@@ -102,16 +102,7 @@ impl<T> Symmetric<T> {
     /// Another handle, to the elements in `range`.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
+        let Range { start, end } = resolve_range(range, self.len);
         Ok(Self {
             address: self.address_of(start, end)?,
             len: end - start,

@@ -1,0 +1,72 @@
+//! Freeing another allocator's memory once its stream has finished with it.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::CudaStream;
+
+use crate::stream::Marker;
+
+/// How long a drop waits. The stream may be waiting for a rank that waits for this one.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// The same while an earlier drop is still put off, or their waits would add up.
+const SHORT_PATIENCE: Duration = Duration::from_millis(2);
+
+type Owner = Box<dyn Any + Send + Sync>;
+
+/// The owners whose streams were still busy when their drop stopped waiting.
+static PUT_OFF: Mutex<Vec<(Marker, Owner)>> = Mutex::new(Vec::new());
+
+fn put_off() -> MutexGuard<'static, Vec<(Marker, Owner)>> {
+    PUT_OFF.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Drops the owners whose time has come. Returns whether any is left.
+fn sweep() -> bool {
+    let mut owners = put_off();
+    let is_due = |(marker, _): &mut (Marker, Owner)| marker.is_reached() == Ok(true);
+    let due: Vec<_> = owners.extract_if(.., is_due).collect();
+    let is_any_left = !owners.is_empty();
+    // An owner may hold another, whose drop takes the lock.
+    drop(owners);
+    drop(due);
+    is_any_left
+}
+
+/// Drops `owner` once `stream` has finished its work.
+pub(crate) struct AfterStream {
+    stream: Arc<CudaStream>,
+    owner: Option<Owner>,
+}
+
+impl AfterStream {
+    pub(crate) fn new(stream: &Arc<CudaStream>, owner: impl Any + Send + Sync) -> Self {
+        sweep();
+        Self {
+            stream: stream.clone(),
+            owner: Some(Box::new(owner)),
+        }
+    }
+}
+
+impl Drop for AfterStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is live, and this is its context.
+        let marker = match unsafe { Marker::new(self.stream.context(), self.stream.cu_stream()) } {
+            Ok(marker) => marker,
+            Err(error) => {
+                tracing::warn!(%error, "leaking device memory that may still be in use");
+                return std::mem::forget(self.owner.take());
+            }
+        };
+        let deadline = Instant::now() + if sweep() { SHORT_PATIENCE } else { PATIENCE };
+        while marker.is_reached() != Ok(true) {
+            if Instant::now() >= deadline {
+                return put_off().extend(self.owner.take().map(|owner| (marker, owner)));
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
