@@ -1,7 +1,9 @@
 //! What happens to a job when its process forks or exits.
 
 use std::{
+    ffi::{c_int, c_void},
     io::Write,
+    mem::MaybeUninit,
     os::fd::{AsRawFd, RawFd},
     sync::{
         Mutex, MutexGuard, Once, PoisonError,
@@ -12,6 +14,8 @@ use std::{
 use crate::{Error, Result};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
+
+static HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 
 /// One bit for each descriptor that a forked child closes. A fork handler can take no lock.
 static CLOSE_ON_FORK: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
@@ -75,17 +79,59 @@ impl Drop for CloseOnFork {
 
 /// Runs `hook` when this process, and not a forked child, exits. Later hooks run first.
 pub(crate) fn at_exit(hook: fn()) {
-    static HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
     extern "C" fn run_last() {
-        let hook = if forked() { None } else { lock(&HOOKS).pop() };
-        if let Some(hook) = hook {
-            hook();
-        }
+        run_last_hook();
     }
     let mut hooks = lock(&HOOKS);
     // SAFETY: `run_last` touches only statics, which outlive every exit handler.
     if unsafe { libc::atexit(run_last) } == 0 {
         hooks.push(hook);
+    }
+}
+
+/// Returns whether there was one.
+fn run_last_hook() -> bool {
+    let hook = if forked() { None } else { lock(&HOOKS).pop() };
+    hook.map(|hook| hook()).is_some()
+}
+
+/// As [`at_exit`], for a hook that is told the exit status.
+pub(crate) fn at_exit_with_status(hook: fn(i32)) {
+    unsafe extern "C" {
+        fn on_exit(function: unsafe extern "C" fn(c_int, *mut c_void), with: *mut c_void) -> c_int;
+    }
+    unsafe extern "C" fn run(status: c_int, hook: *mut c_void) {
+        if !forked() {
+            // SAFETY: the argument is the function that was registered below.
+            let hook = unsafe { std::mem::transmute::<*mut c_void, fn(i32)>(hook) };
+            hook(status & 0xff);
+        }
+    }
+    stay_loaded();
+    // SAFETY: `run` gets the argument that it expects, and the code of both stays loaded.
+    unsafe { on_exit(run, hook as *mut c_void) };
+}
+
+/// Keeps this code in memory if it is part of a shared library. Unlike `atexit`, `on_exit` would
+/// call into one that has been closed.
+fn stay_loaded() {
+    let mut info = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills `info` when it succeeds, and `RTLD_NOLOAD` runs no code.
+    unsafe {
+        if libc::dladdr(stay_loaded as *const c_void, info.as_mut_ptr()) != 0 {
+            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            libc::dlopen(info.assume_init().dli_fname, flags);
+        }
+    }
+}
+
+/// Ends an exit that is under way. Of the handlers that remain, only this crate's run.
+pub(crate) fn cut_exit_short(status: i32) -> ! {
+    while run_last_hook() {}
+    // SAFETY: flushing all C streams and ending the process have no preconditions.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(status)
     }
 }
 
@@ -98,6 +144,14 @@ pub(crate) fn exit_now() -> ! {
 /// Writes a line to standard error in one piece, so that ranks do not interleave.
 pub(crate) fn tell_user(rank: usize, message: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("gpucomm[{rank}]: {message}\n").as_bytes());
+}
+
+/// Logs a warning, or prints it if no subscriber would.
+pub(crate) fn warn_user(rank: usize, message: &str) {
+    if !tracing::enabled!(tracing::Level::WARN) {
+        tell_user(rank, message);
+    }
+    tracing::warn!(rank, "{message}");
 }
 
 pub(crate) fn host_name() -> String {

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::backend::{self, Operation};
 
+use crate::close::Closer;
 use crate::handle::{Handle, Lane};
 use crate::native::{State, Stop, lock};
 use crate::tuning::RawTuning;
@@ -14,9 +15,9 @@ use crate::{Error, Result, Tuning};
 
 /// This rank's end of a group of GPUs, and the stream that its operations run on.
 ///
-/// A clone is another handle to the same communicator. Dropping the last one waits for its
-/// operations, within the deadline, and frees it; [`finalize`](Self::finalize) does the same and
-/// reports errors. On a panic or after a failure it is aborted instead.
+/// A clone is another handle to the same communicator. Dropping the last one lets its operations
+/// finish and frees it, in the background if that takes over 1.5 s. [`finalize`](Self::finalize)
+/// waits for it and reports errors. On a panic or after a failure it is aborted instead.
 ///
 /// # Operations
 ///
@@ -41,12 +42,14 @@ pub struct Communicator {
     pub(crate) handle: Arc<Handle>,
     pub(crate) lane: Lane,
     pub(crate) tuning: Option<Arc<RawTuning>>,
+    _closer: Arc<Closer>,
 }
 
 impl Communicator {
     pub(crate) fn new(handle: Arc<Handle>, lane: Lane) -> Self {
         handle.add_lane(&lane);
         Self {
+            _closer: Closer::new(&handle),
             handle,
             lane,
             tuning: None,
@@ -89,9 +92,13 @@ impl Communicator {
     }
 
     pub(crate) fn with_lane(&self, lane: Lane) -> Self {
-        let mut comm = Self::new(self.handle.clone(), lane);
-        comm.tuning.clone_from(&self.tuning);
-        comm
+        self.handle.add_lane(&lane);
+        Self {
+            handle: self.handle.clone(),
+            lane,
+            tuning: self.tuning.clone(),
+            _closer: self._closer.clone(),
+        }
     }
 
     /// A handle whose collectives use `tuning`. Needs NCCL 2.31.

@@ -1,4 +1,4 @@
-//! What all handles of one communicator share: its place in the job, its waits and its end.
+//! What all handles of one communicator share: its place in the job, and its waits.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -11,7 +11,7 @@ use gpucomm_buffer::Shared;
 use gpucomm_buffer::stream::{Marker, is_idle, on_any_thread};
 use nccl_sys::{ncclComm_t, ncclResult_t};
 
-use crate::native::{Native, POLL_INTERVAL, State, Stop, lock, spawn, try_lock};
+use crate::native::{Native, POLL_INTERVAL, State, Stop, lock, try_lock};
 use crate::{Config, Error, Result};
 
 /// NCCL may notice a dead peer just before the job does, and only the job can name it.
@@ -51,7 +51,6 @@ static DEVICE_LOCKS: [Mutex<()>; 128] = [const { Mutex::new(()) }; 128];
 
 pub(crate) struct Handle {
     pub(crate) native: Arc<Native>,
-    pub(crate) channel: Channel,
     pub(crate) context: Arc<CudaContext>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
@@ -66,6 +65,8 @@ pub(crate) struct Handle {
     pub(crate) scratch: Mutex<Option<Shared<u8>>>,
     /// Held while the ranks agree on their windows and change them.
     pub(crate) windows: Mutex<()>,
+    /// Last, because an exit waits for a teardown only as long as its channel exists.
+    pub(crate) channel: Channel,
 }
 
 impl Handle {
@@ -333,6 +334,16 @@ impl Handle {
             .all(|lane| is_idle(lane) == Ok(true))
     }
 
+    /// Stops using the streams that another framework owns, once their operations have run.
+    pub(crate) fn return_lent_streams(&self) -> Result<()> {
+        let is_lent = |lane: &Lane| lane.raw != lane.stream.cu_stream();
+        if lock(&self.lanes).iter().any(is_lent) {
+            self.drain("closing a communicator")?;
+            lock(&self.lanes).clear();
+        }
+        Ok(())
+    }
+
     /// Waits for the operations on every stream.
     pub(crate) fn drain(&self, what: &'static str) -> Result<()> {
         self.check()?;
@@ -340,45 +351,6 @@ impl Handle {
         markers?
             .iter()
             .try_for_each(|marker| self.wait(what, None, marker))
-    }
-
-    /// Lets the operations finish and frees the communicator. If they cannot, aborts it.
-    pub(crate) fn close(&self) -> Result<()> {
-        self.check_process()?;
-        let closed = self
-            .drain("closing a communicator")
-            .and_then(|()| self.destroy());
-        let reason = closed
-            .clone()
-            .err()
-            .unwrap_or(Error::Aborted { how: "finalized" });
-        if closed.is_ok() {
-            let _ = self.native.reason.set(reason);
-        } else {
-            self.native.stop(reason, Stop::Everything);
-        }
-        tracing::info!(
-            rank = self.rank,
-            clean = closed.is_ok(),
-            "NCCL communicator closed"
-        );
-        closed
-    }
-
-    fn destroy(&self) -> Result<()> {
-        self.release_buffers()?;
-        if !self.native.is_owned {
-            return Ok(());
-        }
-        // An abort would be quicker, but drops data that NCCL's threads have yet to send.
-        self.channel.leave();
-        let native = self.native.clone();
-        let thread = spawn(move || native.destroy())?;
-        let is_done = || Ok::<_, Error>(thread.is_finished().then_some(()));
-        self.channel.wait("ncclCommDestroy", None, is_done)?;
-        thread
-            .join()
-            .unwrap_or(Err(Error::Aborted { how: "aborted" }))
     }
 }
 
@@ -389,24 +361,4 @@ fn wait_for<'a>(
     name: &'static str,
 ) -> Result<MutexGuard<'a, ()>> {
     channel.wait(name, None, || Ok(try_lock(device)))
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        if backend::forked() {
-            // Dropping these would call CUDA, which a child must not.
-            std::mem::forget((self.native.clone(), self.context.clone()));
-            std::mem::forget(self.lanes.get_mut().map(std::mem::take));
-            std::mem::forget(self.scratch.get_mut().map(Option::take));
-        } else if std::thread::panicking() {
-            self.channel.leave();
-            self.native
-                .stop(Error::Aborted { how: "aborted" }, Stop::Everything);
-        } else if !self.native.is_freed() {
-            let was_healthy = self.native.check().is_ok();
-            if let (Err(error), true) = (self.close(), was_healthy) {
-                tracing::error!(%error, "an NCCL communicator was dropped with unfinished work");
-            }
-        }
-    }
 }

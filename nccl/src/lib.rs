@@ -19,6 +19,7 @@
 
 mod buckets;
 mod call;
+mod close;
 mod collectives;
 mod communicator;
 mod completion;

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use gpucomm_bootstrap::backend::{Direction, Operation};
 use gpucomm_buffer::{Buffer, BufferMut, Element, Region};
 use nccl_sys::{ncclComm_t, ncclDataType_t, ncclResult_t, ncclWaitSignalDesc_t, ncclWindow_t};
 
@@ -168,7 +169,7 @@ impl Communicator {
             },
             1,
         )?;
-        self.one_sided("ncclSignal", |raw| {
+        self.one_sided("ncclSignal", to, Direction::Send, |raw| {
             // SAFETY: `raw` is locked, and the stream is its own.
             unsafe { send(to.peer, to.sigIdx, to.ctx, 0, raw, self.lane.raw.cast()) }
         })
@@ -190,22 +191,32 @@ impl Communicator {
             return self.handle.check_ready("wait_signal");
         }
         // SAFETY: `raw` is locked, the stream is its own, and NCCL copies the descriptor.
-        self.one_sided("ncclWaitSignal", |raw| unsafe {
+        self.one_sided("ncclWaitSignal", from, Direction::Receive, |raw| unsafe {
             wait(1, &mut from, raw, self.lane.raw.cast())
         })
     }
 
-    /// Launches an operation that has no matching call on the peer, so the job is not told.
+    /// Launches an operation that sends `signals` or waits for them. The job only counts those,
+    /// since the peer makes no matching call.
     fn one_sided(
         &self,
         name: &'static str,
+        signals: ncclWaitSignalDesc_t,
+        direction: Direction,
         call: impl FnOnce(ncclComm_t) -> ncclResult_t,
     ) -> Result<()> {
         self.handle.check_ready(name)?;
         self.handle.context.bind_to_thread()?;
         refuse_foreign_capture(self)?;
-        self.handle
-            .call(name, &[State::Active], call)
+        let operation = Operation {
+            count: signals.opCnt as usize,
+            ..Operation::named(name)
+        };
+        let channel = &self.handle.channel;
+        let counted = channel.begin_signals(operation, signals.peer as usize, direction);
+        counted
+            .map_err(Error::from)
+            .and_then(|()| self.handle.call(name, &[State::Active], call))
             .map_err(|error| abandon([&*self.handle], error))
     }
 
@@ -315,7 +326,7 @@ impl<T: Element> Window<T> {
                 "the source is in no window; register it as one",
             ));
         }
-        comm.one_sided("ncclPutSignal", |raw| {
+        comm.one_sided("ncclPutSignal", to, Direction::Send, |raw| {
             let (byte, at, stream) = (
                 ncclDataType_t::ncclUint8,
                 offset * size_of::<T>(),

@@ -3,6 +3,7 @@
 //! NVSHMEM has no abort. A kernel that waits for a dead peer spins for ever, and so does every
 //! thread that synchronizes with it, even inside cudarc. The only way out is to end the process.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -23,6 +24,8 @@ pub(crate) struct Health {
     pub lifeline: Channel,
     context: Arc<CudaContext>,
     failure: OnceLock<JobError>,
+    /// The world has ended here and its work has finished, so a busy GPU is none of its doing.
+    is_drained: AtomicBool,
 }
 
 impl Health {
@@ -32,6 +35,7 @@ impl Health {
             lifeline,
             context,
             failure,
+            is_drained: AtomicBool::new(false),
         });
         health.watch(&health.lifeline);
         health
@@ -56,12 +60,20 @@ impl Health {
         }
     }
 
+    /// Notes that no work of this PE's can be stuck any more.
+    pub fn mark_drained(&self) {
+        self.is_drained.store(true, Ordering::Relaxed);
+    }
+
     /// Records a failure, and ends the process if that leaves the GPU stuck.
     pub fn report(self: &Arc<Self>, error: &JobError) {
         if self.failure.set(error.clone()).is_err() {
             return;
         }
         tracing::error!(%error, "NVSHMEM's job has failed");
+        if self.is_drained.load(Ordering::Relaxed) {
+            return;
+        }
         let (drained, outcome) = mpsc::channel();
         let context = self.context.clone();
         spawn(move || drained.send(context.synchronize()).unwrap_or(()));
@@ -79,20 +91,4 @@ fn spawn(work: impl FnOnce() + Send + 'static) {
     if let Err(error) = thread.spawn(work) {
         tracing::error!(%error, "cannot watch for stuck NVSHMEM work");
     }
-}
-
-/// Makes the process end with a failure, whatever `main` returns.
-///
-/// This is for a failure that `Drop` finds and so cannot return. Exiting at once would lose the
-/// error that `main` may be about to print.
-pub(crate) fn fail_at_exit() {
-    extern "C" fn fail() {
-        // SAFETY: flushing all C streams and ending the process have no preconditions.
-        unsafe {
-            libc::fflush(std::ptr::null_mut());
-            libc::_exit(1);
-        }
-    }
-    // SAFETY: the handler does not unwind.
-    unsafe { libc::atexit(fail) };
 }

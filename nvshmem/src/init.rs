@@ -17,7 +17,7 @@ use crate::heap::{Capacity, Heap, MIN_ALIGN};
 use crate::process::Claim;
 use crate::runtime::{Runtime, pointer};
 use crate::settings::{HEAP_SIZE, Limits, MAX_MEMORY};
-use crate::{Bootstrap, Error, Options, Result};
+use crate::{Bootstrap, Error, Options, Result, finalize};
 
 const INIT_WITH_UNIQUEID: u32 = 1 << 3;
 const STATUS_INITIALIZED: c_int = 2;
@@ -42,8 +42,12 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
     let lifeline = Channel::open(job, "NVSHMEM")?;
     let ranks: Vec<usize> = (0..job.size()).collect();
 
+    // A PE that still holds the last world would keep the others waiting for its end.
+    let is_free = finalize::check_last_world_was_dropped().map(|()| Vec::new());
+    exchange(&lifeline, &ranks, "init", is_free)?;
+
     // Once one PE is inside the library it cannot be called back, so all must be ready first.
-    let prepared = prepare(job, options);
+    let prepared = finalize::finish_last_world().and_then(|()| prepare(job, options));
     let words = prepared.as_ref().map_err(Error::clone).map(|prepared| {
         let Prepared {
             limits,
@@ -63,7 +67,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
         ];
         [&settings[..], gpu, id].concat()
     });
-    let all = exchange(&lifeline, &ranks, "init", words)?;
+    let all = exchange(&lifeline, &ranks, "init settings", words)?;
     let Prepared {
         library,
         context,
@@ -116,6 +120,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
             split_teams: Mutex::default(),
             heap: Mutex::new(heap),
             registry: Mutex::default(),
+            releases: Mutex::default(),
             scratch,
             scratch_lane: Mutex::default(),
         })

@@ -47,6 +47,7 @@ mod plugin;
 mod process;
 mod reduce;
 mod registration;
+mod release;
 mod runtime;
 mod settings;
 mod signal;

@@ -9,6 +9,7 @@ use cudarc::driver::{DriverError, result};
 use gpucomm_locate::Version;
 
 use crate::error::check;
+use crate::release::Release;
 use crate::runtime::lock;
 use crate::{Error, Kernel, Result, World};
 
@@ -54,8 +55,8 @@ impl fmt::Debug for DeviceCode<'_> {
 
 /// Device code that is loaded, and registered with NVSHMEM.
 ///
-/// Clones and [`Kernel`]s share it. Dropping the last waits for all work on the GPU, as unloading
-/// any module does.
+/// Clones and [`Kernel`]s share it. Dropping the last unloads it once the GPU is idle. If that takes
+/// over 1.5 s, the world's next allocation or its end does so.
 #[derive(Clone, Debug)]
 pub struct Module(pub(crate) Arc<Loaded>);
 
@@ -124,6 +125,7 @@ impl Module {
         drop(calls);
         check("nvshmemx_cumodule_init", status)?;
         loaded.is_registered = true;
+        runtime.world().channel.expect_signals();
         Ok(Self(Arc::new(loaded)))
     }
 
@@ -170,15 +172,9 @@ impl Loaded {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        let runtime = &self.world.runtime;
-        // SAFETY: no kernel of the module is running, and none can be launched any more.
-        runtime.release("a module", || unsafe {
-            if self.is_registered {
-                let _calls = lock(&runtime.calls);
-                let status = runtime.library.nvshmemx_cumodule_finalize()?(self.handle.cast());
-                check("nvshmemx_cumodule_finalize", status)?;
-            }
-            Ok(result::module::unload(self.handle)?)
+        self.world.runtime.release(Release::Module {
+            handle: self.handle,
+            is_registered: self.is_registered,
         });
     }
 }

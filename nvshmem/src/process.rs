@@ -99,6 +99,11 @@ impl Drop for Claim {
     }
 }
 
+/// Whether the library is running, or about to be.
+pub(crate) fn is_claimed() -> bool {
+    IS_CLAIMED.load(Ordering::Acquire)
+}
+
 /// Lets the library be started again.
 pub(crate) fn release() {
     IS_CLAIMED.store(false, Ordering::Release);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use gpucomm_buffer::{Buffer, Region};
 
 use crate::error::check;
+use crate::release::Release;
 use crate::runtime::{lock, pointer};
 use crate::{Error, Result, World};
 
@@ -28,7 +29,8 @@ impl Registry {
 
 /// Keeps a local buffer allocated and registered with NVSHMEM's transports.
 ///
-/// Dropping it waits for all work on the GPU, as freeing device memory does.
+/// Dropping it unregisters the buffer once the GPU is idle. If that takes over 1.5 s, the world's
+/// next allocation or its end does so.
 #[derive(Debug)]
 #[must_use = "the buffer is unregistered when this is dropped"]
 pub struct Registration {
@@ -66,6 +68,9 @@ impl World {
             });
         }
 
+        if lock(&runtime.releases).holds_buffer_in(&range) {
+            runtime.drain(&runtime.world().channel)?;
+        }
         let _guard = runtime
             .world()
             .channel
@@ -101,15 +106,6 @@ impl Drop for Registration {
                 .0
                 .retain(|known| known.start != region.ptr());
         }
-        let is_released = runtime.release("a registered buffer", || {
-            let _calls = lock(&runtime.calls);
-            // SAFETY: the buffer is registered, and no transfer uses it.
-            let status =
-                unsafe { runtime.library.nvshmemx_buffer_unregister()?(pointer(region.ptr())) };
-            check("nvshmemx_buffer_unregister", status)
-        });
-        if !is_released {
-            std::mem::forget(region);
-        }
+        runtime.release(Release::Buffer(region));
     }
 }

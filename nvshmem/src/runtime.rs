@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{CUdeviceptr, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream, result};
-use gpucomm_bootstrap::backend::{self, Channel};
+use gpucomm_bootstrap::backend::Channel;
 use gpucomm_buffer::stream::{Marker, is_same, on_any_thread};
 use nvshmem_sys::{Library, cudaStream_t};
 
@@ -14,6 +14,7 @@ use crate::health::Health;
 use crate::heap::Heap;
 use crate::lane::Lane;
 use crate::registration::Registry;
+use crate::release::Releases;
 use crate::settings::Limits;
 use crate::split::SplitTeam;
 use crate::{Error, Result};
@@ -41,6 +42,7 @@ pub(crate) struct Runtime {
     pub split_teams: Mutex<Vec<SplitTeam>>,
     pub heap: Mutex<Heap>,
     pub registry: Mutex<Registry>,
+    pub releases: Mutex<Releases>,
     /// A symmetric word through which single values travel, and the first block of the heap.
     pub scratch: CUdeviceptr,
     pub scratch_lane: Mutex<Lane>,
@@ -148,16 +150,26 @@ impl Runtime {
         })
     }
 
-    /// Waits for all work on this PE's GPU, whoever enqueued it.
+    /// Waits for all work on this PE's GPU, whoever enqueued it, and makes the releases that were
+    /// waiting for that.
     pub fn drain(&self, channel: &Channel) -> Result<()> {
         let _guard = channel.uninterruptible("waiting for the GPU's queued work");
+        let due = self.take_releases();
+        self.quiet_unfinished()?;
+        self.context.synchronize()?;
+        // SAFETY: `self` keeps the library running, and the GPU has drained since they were taken.
+        unsafe { due.run(self.library, &self.calls) };
+        Ok(())
+    }
+
+    /// Makes the non-blocking transfers part of the GPU's queued work.
+    pub fn quiet_unfinished(&self) -> Result<()> {
         self.context.bind_to_thread()?;
         let mut calls = lock(&self.calls);
-        if calls.unfinished.is_some() {
-            calls.quiet(self.library, &self.stream)?;
+        match calls.unfinished {
+            Some(_) => calls.quiet(self.library, &self.stream),
+            None => Ok(()),
         }
-        drop(calls);
-        Ok(self.context.synchronize()?)
     }
 
     /// Waits until every member of `group` has drained its GPU. A call that waits for them in the
@@ -173,18 +185,6 @@ impl Runtime {
     /// half way, so an error fails the job.
     pub fn in_step<T>(&self, step: impl FnOnce() -> Result<T>) -> Result<T> {
         step().inspect_err(|error| self.health.lifeline.fail(&error.to_string()))
-    }
-
-    /// Releases something that queued work may use, as a `Drop` must: never with a panic, not in
-    /// the child of a fork, and not after a failure. Returns whether it did.
-    pub fn release(&self, what: &'static str, release: impl FnOnce() -> Result<()>) -> bool {
-        if backend::forked() || std::thread::panicking() || self.bind().is_err() {
-            return false;
-        }
-        let outcome = self.drain(&self.world().channel).and_then(|()| release());
-        outcome
-            .inspect_err(|error| tracing::warn!(%error, "leaking {what}"))
-            .is_ok()
     }
 }
 

@@ -75,6 +75,7 @@ impl Signal {
         runtime.require_mps("wait_until")?;
         runtime.enter(stream)?;
         let wait = runtime.library.nvshmemx_signal_wait_until_on_stream()?;
+        runtime.world().channel.expect_signals();
         let _calls = lock(&runtime.calls);
         // SAFETY: the word is symmetric, and the run is not limited.
         unsafe {

@@ -111,6 +111,7 @@ impl<T: Waitable> Symmetric<T> {
         self.runtime().require_mps("wait_until")?;
         if !self.is_empty() {
             let (elements, no_mask) = (pointer(self.address), std::ptr::null());
+            self.runtime().world().channel.expect_signals();
             let _calls = lock(&self.runtime().calls);
             // SAFETY: the elements are symmetric, and the run is not limited. A list of values has
             // the same length, and the caller's lease keeps it.

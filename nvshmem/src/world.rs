@@ -14,8 +14,9 @@ use crate::{Error, Options, Result, Team, group, init};
 /// All the PEs of a job, and NVSHMEM running on them.
 ///
 /// Clones share one world, and every buffer, team and module keeps it alive. The last of them
-/// finalizes NVSHMEM, which is collective: it waits for the other PEs until the job's deadline. If
-/// they never arrive, or during a panic, it fails the job instead.
+/// finalizes NVSHMEM, which is collective. It waits 1.5 s for the other PEs; if they come later,
+/// all finalize at their next [`init`](World::init) or at exit, and keep their heaps until then. If
+/// they do not come by the job's deadline, or during a panic, it fails the job instead.
 ///
 /// A world can be used from any thread. All PEs must make a team's collective calls in the same
 /// order and with matching arguments; `GPUCOMM_CHECK=1` verifies that.
@@ -39,7 +40,8 @@ impl World {
         Ok(Self { runtime })
     }
 
-    /// Finalizes NVSHMEM as the last drop would, and reports how that went.
+    /// Finalizes NVSHMEM as the last drop would, but waits for the other PEs until the job's
+    /// deadline, and reports how that went. If all PEs call it, the heap is free when it returns.
     ///
     /// Collective and blocking. Fails if another handle, buffer, team or module is still alive;
     /// the last of those then finalizes.

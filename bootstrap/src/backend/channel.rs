@@ -202,6 +202,20 @@ impl Channel {
         issued.map_err(|failure| self.abandon(failure))
     }
 
+    /// Records that `operation.count` one-sided signals are about to be sent or waited for. It
+    /// fails if the peer has left without sending them.
+    pub fn begin_signals(
+        &self,
+        operation: Operation,
+        peer: usize,
+        direction: Direction,
+    ) -> Result<()> {
+        self.check()?;
+        self.job_rank(peer)?;
+        let issued = self.ledger.signals(operation, peer, direction);
+        issued.map_err(|failure| self.abandon(failure))
+    }
+
     /// Gives every member the values of all, in rank order. Collective and blocking.
     pub fn exchange(&self, label: &'static str, value: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.gather(Operation::named(label), value)
@@ -219,6 +233,7 @@ impl Channel {
             .contribute(operation, value)
             .map_err(|failure| self.abandon(failure))?;
         self.member().wake();
+        let _waiting = self.member().waiting(operation.name);
         let wait = ledger
             .changed
             .wait_timeout_while(ledger.book(), self.timeout(), |book| {

@@ -12,6 +12,9 @@ use crate::{Error, net::Backoff, process};
 /// A sleep takes at least 50 µs, which would show in waits shorter than this.
 const SPIN: Duration = Duration::from_millis(2);
 
+/// A rank that returns an error has exited by now, and so has ended the wait.
+const SUSPICIOUS: Duration = Duration::from_secs(4);
+
 impl Channel {
     /// Calls `poll` until it gives a value. Ends early when the channel fails; at the deadline it
     /// fails the channel, with a report of who is behind.
@@ -22,7 +25,7 @@ impl Channel {
         mut poll: impl FnMut() -> Result<Option<T>, E>,
     ) -> Result<T, E> {
         let timeout = timeout.unwrap_or(self.timeout());
-        let mut clock = None;
+        let (mut clock, mut waiting) = (None, None);
         loop {
             self.check()?;
             let outcome = poll();
@@ -39,9 +42,22 @@ impl Channel {
                 }
                 waited if waited < SPIN / 32 => std::hint::spin_loop(),
                 waited if waited < SPIN => thread::yield_now(),
-                _ => thread::sleep(backoff.pause()),
+                waited => {
+                    if waited >= SUSPICIOUS && self.ledger.expects_signals.load(Relaxed) {
+                        self.member().warn_of_departed(&self.ledger, what);
+                    }
+                    waiting.get_or_insert_with(|| self.member().waiting(what));
+                    thread::sleep(backoff.pause());
+                }
             }
         }
+    }
+
+    /// Notes that later waits may be for a signal that any member could send. A long one then warns
+    /// of the members that have left.
+    #[inline]
+    pub fn expect_signals(&self) {
+        self.ledger.expects_signals.store(true, Relaxed);
     }
 
     /// Marks a C call that cannot be interrupted. If the guard is still held 2 s after the channel

@@ -22,6 +22,7 @@ pub(super) struct Standing {
     pub left: bool,
     /// The member's answer to the current inquiry.
     pub history: Option<Vec<Record>>,
+    pub waits_in: Option<String>,
 }
 
 impl Standing {
@@ -149,13 +150,29 @@ pub(super) fn timeout(kind: &str, what: String, after: Duration, standings: &Sta
             (late, verdict)
         }
     };
-    let report = format!("{verdict} (GPUCOMM_TIMEOUT sets the deadline){table}");
+    let hint = mutual_wait(&behind, standings).unwrap_or_default();
+    let report = format!("{verdict}{hint} (GPUCOMM_TIMEOUT sets the deadline){table}");
     Failure::Timeout {
         what,
         after,
         behind,
         report,
     }
+}
+
+/// The rank that is behind may be stuck in something that nobody counts, as a wait for a signal is.
+fn mutual_wait(behind: &[usize], standings: &Standings) -> Option<String> {
+    let rank = behind.first()?;
+    let what = standings.get(rank)?.waits_in.as_ref()?;
+    let behind = BTreeSet::from_iter(behind);
+    let ahead = standings.keys().filter(|rank| !behind.contains(rank));
+    let ahead: Vec<_> = ahead.copied().collect();
+    (!ahead.is_empty()).then(|| {
+        format!(
+            "; rank {rank} itself waits in {what}, perhaps for {}",
+            Ranks(&ahead)
+        )
+    })
 }
 
 fn first_disagreement(standings: &Standings) -> Option<Failure> {

@@ -137,8 +137,8 @@ impl Group {
                 }
                 None
             }
-            Update::History(history) => {
-                standing.history = Some(history);
+            Update::History { records, waits_in } => {
+                (standing.history, standing.waits_in) = (Some(records), waits_in);
                 let mut standings = self.standings.values();
                 let complete =
                     standings.all(|standing| standing.left || standing.history.is_some());

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, atomic::AtomicU64},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, OnceLock,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
@@ -10,6 +13,7 @@ use serde_bytes::ByteBuf;
 
 use super::{
     Call, ChannelId, Failure,
+    exit::Teardown,
     message::{Departure, Progress, Record, Step, ToHub, TooLarge, Traffic, Update, VALUE_LIMIT},
 };
 use crate::{
@@ -38,6 +42,8 @@ pub(crate) struct Ledger {
     pub changed: Condvar,
     /// Counts the starts and the ends of launches, so it is odd during one.
     pub launches: AtomicU64,
+    /// Whether a wait may be for a signal whose sender is unknown.
+    pub expects_signals: AtomicBool,
     book: Mutex<Book>,
 }
 
@@ -53,12 +59,16 @@ pub(crate) struct Book {
     ceiling: Option<(u64, usize)>,
     /// A member that exited with the channel open, and the time since.
     pub(super) undrained: Option<(usize, Duration)>,
+    /// The user has been told of a long wait for a signal.
+    pub(super) has_warned: bool,
     pub exchanges: BTreeMap<u64, Exchange>,
     pub guards: Vec<HeldGuard>,
     tickets: u64,
     /// The count of launches that the driver saw last, and its guard for one that was under way.
     launch: (u64, Option<u64>),
     pub callbacks: Vec<Callback>,
+    /// What is left to do when the process exits.
+    pub(super) teardown: Option<Teardown>,
     pub(super) overdue: Option<(&'static str, Duration)>,
     pub(super) closed: Option<Departure>,
     pub(super) close_was_heard: bool,
@@ -117,6 +127,7 @@ impl Ledger {
             failure: OnceLock::new(),
             changed: Condvar::new(),
             launches: AtomicU64::new(0),
+            expects_signals: AtomicBool::new(false),
             book: Mutex::new(book),
         }
     }
@@ -187,9 +198,33 @@ impl Ledger {
                 call: operation.into(),
             });
         }
+        self.check_peer(&book, peer, traffic)
+    }
+
+    /// Counts the `operation.count` signals that go to a rank of the channel, or are to come.
+    pub fn signals(
+        &self,
+        operation: Operation,
+        index: usize,
+        direction: Direction,
+    ) -> Result<(), Failure> {
+        let peer = self.members[index];
+        let mut book = self.book();
+        book.remember(Step::Transfer(direction, peer), operation);
+        let traffic = &mut book.traffic[index];
+        *match direction {
+            Direction::Send => &mut traffic.signalled,
+            Direction::Receive => &mut traffic.awaited,
+        } += operation.count as u64;
+        self.check_peer(&book, peer, book.traffic[index])
+    }
+
+    /// Fails if `peer` has left without matching `traffic`.
+    #[inline]
+    fn check_peer(&self, book: &Book, peer: usize, traffic: Traffic) -> Result<(), Failure> {
         match book.departed.get(&peer) {
             Some(gone) if traffic.exceeds(gone.progress.with(self.own_rank)) => {
-                Err(self.abandoned(&book, peer))
+                Err(self.abandoned(book, peer))
             }
             _ => Ok(()),
         }
@@ -230,7 +265,7 @@ impl Ledger {
         let left = if *drained { "left early" } else { "exited" };
         let kind = self.kind;
         let missed = match progress.collectives + 1 {
-            next if next > book.collectives => format!("a {kind} transfer"),
+            next if next > book.collectives => format!("a {kind} transfer or signal"),
             next => match book
                 .history
                 .iter()

@@ -47,6 +47,8 @@ pub(super) struct State {
     pub recovered_for: Duration,
     /// The ranks that were blamed since all last agreed on something.
     suspects: BTreeSet<usize>,
+    /// The waits that this rank's threads are in, the longest first.
+    pub waits: Vec<&'static str>,
     /// The port offered in a pending call of `survivors`.
     pub regrouping: Option<u16>,
     pub regrouped: Option<(Vec<usize>, u16)>,
@@ -174,9 +176,9 @@ impl Member {
     pub fn forget(&self, ledger: &Ledger) {
         let mut book = ledger.book();
         book.forgotten = true;
-        let callbacks = mem::take(&mut book.callbacks);
+        let unwanted = (mem::take(&mut book.callbacks), book.teardown.take());
         drop(book);
-        drop(callbacks);
+        drop(unwanted);
         self.prune();
     }
 
@@ -354,9 +356,10 @@ impl Member {
                 ledger.changed.notify_all();
             }
             (ToMember::Inquire(_), Some(ledger)) => {
+                let waits_in = self.state().waits.first().map(|&what| what.into());
                 let mut book = ledger.book();
-                let history = book.history();
-                book.outbox.push(Update::History(history));
+                let records = book.history();
+                book.outbox.push(Update::History { records, waits_in });
             }
             (ToMember::Failed(_, failure), Some(ledger)) => {
                 ledger.book().told.failure = true;

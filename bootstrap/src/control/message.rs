@@ -60,7 +60,11 @@ pub(crate) enum Update {
     },
     Progress(Progress),
     /// Answers `Inquire`, straight after a `Progress`.
-    History(Vec<Record>),
+    History {
+        records: Vec<Record>,
+        /// The member's longest wait at present, on any channel.
+        waits_in: Option<String>,
+    },
     /// A wait has reached its deadline.
     Overdue {
         what: String,
@@ -131,12 +135,15 @@ impl Progress {
 pub(crate) struct Traffic {
     pub sent: u64,
     pub received: u64,
+    /// One-sided signals, which need not be waited for.
+    pub signalled: u64,
+    pub awaited: u64,
 }
 
 impl Traffic {
     /// Whether some of these transfers have no counterpart among the peer's.
     pub fn exceeds(self, peer: Self) -> bool {
-        self.sent > peer.received || self.received > peer.sent
+        self.sent > peer.received || self.received > peer.sent || self.awaited > peer.signalled
     }
 }
 

@@ -9,6 +9,7 @@
 
 mod diagnosis;
 mod driver;
+pub(crate) mod exit;
 mod failure;
 mod group;
 mod hub;
@@ -22,6 +23,7 @@ mod session;
 mod tests;
 mod watchdog;
 
+pub use exit::Ending;
 pub(crate) use failure::Failure;
 pub(crate) use ledger::Ledger;
 pub(crate) use member::Member;

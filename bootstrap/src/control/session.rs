@@ -3,7 +3,7 @@
 use std::{
     mem,
     net::SocketAddr,
-    sync::{Arc, Mutex, Once, PoisonError, Weak},
+    sync::{Arc, PoisonError},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -11,18 +11,16 @@ use std::{
 use super::{
     Applicant, Failure, JOB_CHANNEL, Ledger, Meeting, Member, Venue,
     driver::{Driver, FAREWELL, WAKE},
+    exit,
 };
 use crate::{
     Error, Result,
     net::{self, Credentials, Endpoint, Scope},
-    process::{self, lock},
+    process,
 };
 
 /// How long survivors that have just been counted take to meet again, at most.
 const REUNION: Duration = Duration::from_secs(10);
-
-/// Members that must say goodbye if the process exits without dropping them.
-static MEMBERS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
 
 /// Shared by a job and its channels. The last of them takes the rank out of the job.
 pub(crate) struct Session {
@@ -65,11 +63,7 @@ impl Session {
             .spawn(|| driver.run());
         let driver = Some(driver.map_err(Error::io("start the control thread"))?);
 
-        static HOOK: Once = Once::new();
-        HOOK.call_once(|| process::at_exit(leave_all));
-        let mut members = lock(&MEMBERS);
-        members.retain(|member| member.strong_count() > 0);
-        members.push(Arc::downgrade(&member));
+        exit::enrol(&member);
         Ok((
             Arc::new(Self {
                 member,
@@ -154,12 +148,4 @@ impl Drop for Session {
         let _ = driver.join();
         tracing::debug!(rank = self.member.rank, "left the job");
     }
-}
-
-fn leave_all() {
-    let members = mem::take(&mut *lock(&MEMBERS));
-    members
-        .iter()
-        .filter_map(Weak::upgrade)
-        .for_each(|member| member.leave(FAREWELL));
 }

@@ -47,6 +47,8 @@ fn progress(random: &mut Rng) -> Progress {
     let traffic = Traffic {
         sent: random.u64(..3),
         received: random.u64(..3),
+        signalled: random.u64(..3),
+        awaited: random.u64(..3),
     };
     let transfers = ranks(random)
         .into_iter()
@@ -73,10 +75,13 @@ fn update(random: &mut Rng) -> Update {
             call: call(random),
         },
         1 => Update::Progress(progress(random)),
-        2 => Update::History(vec![Record {
-            step: Step::Collective(number),
-            call: call(random),
-        }]),
+        2 => Update::History {
+            records: vec![Record {
+                step: Step::Collective(number),
+                call: call(random),
+            }],
+            waits_in: random.bool().then(|| "a wait".into()),
+        },
         3 => Update::Overdue {
             what: "a wait".into(),
             after: Duration::from_nanos(random.u64(..)),

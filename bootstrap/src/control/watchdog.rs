@@ -2,13 +2,14 @@
 //! be interrupted.
 
 use std::{
+    mem,
     sync::{Arc, PoisonError, atomic::Ordering},
     thread,
     time::Duration,
 };
 
 use super::{Failure, Ledger, Member, group::INQUIRY, message::Record};
-use crate::{Error, process};
+use crate::{Error, process, ranks::Ranks};
 
 /// How long an uninterruptible call may go on after its channel has failed.
 const GUARD_GRACE: Duration = Duration::from_secs(2);
@@ -23,7 +24,44 @@ const RECOVERY: Duration = Duration::from_secs(5);
 /// How long the hub has to explain a timeout.
 const VERDICT: Duration = INQUIRY.saturating_add(Duration::from_secs(1));
 
+/// See [`Member::waiting`].
+pub(crate) struct Waiting<'a>(&'a Member, &'static str);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let waits = &mut self.0.state().waits;
+        if let Some(at) = waits.iter().rposition(|&what| what == self.1) {
+            waits.remove(at);
+        }
+    }
+}
+
 impl Member {
+    /// Notes a wait for as long as the guard is held, for the report of a timeout.
+    pub fn waiting(&self, what: &'static str) -> Waiting<'_> {
+        self.state().waits.push(what);
+        Waiting(self, what)
+    }
+
+    /// Says once that a long wait may be for a signal from a rank that has finished. It is no
+    /// failure, since any thread or kernel of the ranks that remain may still send that signal.
+    #[cold]
+    pub fn warn_of_departed(&self, ledger: &Ledger, what: &str) {
+        let mut book = ledger.book();
+        if book.departed.is_empty() || mem::replace(&mut book.has_warned, true) {
+            return;
+        }
+        let departed: Vec<_> = book.departed.keys().copied().collect();
+        drop(book);
+        let message = format!(
+            "{what} is still waiting, and {} left the {}. A wait for a signal from there ends only \
+             at the deadline (GPUCOMM_TIMEOUT)",
+            Ranks(&departed),
+            ledger.kind
+        );
+        process::warn_user(self.rank, &message);
+    }
+
     /// Fails a channel because a wait has run out, with the hub's report if it gives one.
     #[cold]
     pub fn expire(&self, ledger: &Ledger, what: &'static str, after: Duration) -> Error {

@@ -85,6 +85,20 @@ fn a_timeout_blames_the_end_of_a_chain_of_transfers() {
 }
 
 #[test]
+fn a_timeout_says_when_the_rank_behind_waits_elsewhere() {
+    on_ranks_with(2, impatient, |job| {
+        let [first, second] = [(); 2].map(|()| Channel::open(&job, "test").unwrap());
+        if job.rank() == 0 {
+            let is_over = || Ok::<_, Error>((!first.is_healthy()).then_some(()));
+            second.wait("a signal", Some(PATIENT), is_over).unwrap();
+        } else {
+            let hint = "rank 0 itself waits in a signal, perhaps for rank 1";
+            assert_blames(first.exchange("finalize", &[]), 0, hint);
+        }
+    });
+}
+
+#[test]
 fn a_timeout_blames_nobody_when_all_are_level() {
     on_ranks(2, |job| {
         let channel = Channel::open(&job, "test").unwrap();

@@ -7,7 +7,7 @@ use std::{
 
 use gpucomm_bootstrap::{
     Job,
-    backend::{Channel, Direction},
+    backend::{Channel, Direction, Operation},
 };
 
 use crate::support::*;
@@ -84,6 +84,31 @@ fn leaving_early_ends_a_wait_in_progress() {
             }
         });
     }
+}
+
+#[test]
+fn a_departed_rank_owes_the_signals_that_it_did_not_send_and_no_others() {
+    let signals = |count| Operation {
+        count,
+        ..Operation::named("signal")
+    };
+    on_ranks(2, |job| {
+        let channel = Channel::open(&job, "test").unwrap();
+        if job.rank() == 1 {
+            return channel
+                .begin_signals(signals(3), 0, Direction::Send)
+                .unwrap();
+        }
+        channel
+            .begin_signals(signals(1), 1, Direction::Send)
+            .unwrap();
+        assert_blames(job.barrier(), 1, "left early");
+        channel
+            .begin_signals(signals(3), 1, Direction::Receive)
+            .unwrap();
+        let one_more = channel.begin_signals(signals(1), 1, Direction::Receive);
+        assert_blames(one_more, 1, "a test transfer or signal");
+    });
 }
 
 #[test]

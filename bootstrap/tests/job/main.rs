@@ -4,6 +4,7 @@ mod admission;
 mod collectives;
 mod deadlines;
 mod deaths;
+mod exits;
 mod hosts;
 mod launchers;
 mod leaving;

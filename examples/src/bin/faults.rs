@@ -1,7 +1,7 @@
 //! Makes the last rank misbehave, to show how a job fails.
 //!
-//! `GPUCOMM_CHECK=1 GPUCOMM_TIMEOUT=3 gpucomm run -n 3 -- faults CASE [nccl|nvshmem]`. Every case
-//! ends with a non-zero status, and with an error from a healthy rank that names the last one.
+//! `GPUCOMM_CHECK=1 GPUCOMM_TIMEOUT=3 gpucomm run -n 3 -- faults CASE [WAIT]`. Every case ends
+//! with a non-zero status, and with an error from a healthy rank that names the last one.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use nccl::{Communicator, Job};
-use nvshmem::World;
+use nvshmem::cudarc::driver::LaunchConfig;
+use nvshmem::{Compare, Module, SignalOp, World, include_device_code};
 
 const LEN: usize = 1024;
 
@@ -17,9 +18,9 @@ const LEN: usize = 1024;
 #[derive(Parser)]
 struct Args {
     case: Case,
-    /// The library that the others wait in. `alloc-size` always uses NVSHMEM.
+    /// What the others wait in. `alloc-size` always uses NVSHMEM.
     #[arg(default_value = "nccl")]
-    library: Library,
+    wait: Wait,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -36,22 +37,28 @@ enum Case {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Library {
+enum Wait {
+    /// A collective of NCCL's.
     Nccl,
+    /// A collective of NVSHMEM's.
     Nvshmem,
+    /// A wait for an NVSHMEM signal. It suits the cases in which the rank goes.
+    Signal,
 }
 
 fn main() -> Result<ExitCode> {
-    let Args { case, library } = Args::parse();
+    let Args { case, wait } = Args::parse();
     let job = Job::from_env()?;
     ensure!(
         job.size() > 1,
         "start at least two ranks, so that one stays healthy"
     );
     let fault = (job.rank() == job.size() - 1).then_some(case);
-    let outcome = match library == Library::Nvshmem || case == Case::AllocSize {
-        true => with_nvshmem(&job, fault),
-        false => with_nccl(&job, fault),
+    let outcome = match wait {
+        Wait::Nvshmem => with_nvshmem(&job, fault),
+        _ if case == Case::AllocSize => with_nvshmem(&job, fault),
+        Wait::Nccl => with_nccl(&job, fault),
+        Wait::Signal => with_signal(&job, fault),
     };
     let role = if fault.is_some() { "faulty" } else { "healthy" };
     match outcome {
@@ -120,5 +127,32 @@ fn with_nvshmem(job: &Job, fault: Option<Case>) -> Result<()> {
         _ if world.is_limited() => world.barrier_all(&stream),
         _ => team.broadcast_in_place(&mut values, 0, &stream),
     }?;
+    Ok(world.synchronize(&stream)?)
+}
+
+fn with_signal(job: &Job, fault: Option<Case>) -> Result<()> {
+    let stream = job.device()?.new_stream()?;
+    let world = World::init(job)?;
+    let n = world.n_pes();
+    let (blocks, arrived) = (world.alloc::<i32>(n * LEN)?, world.alloc::<u64>(1)?);
+
+    // PEs that share a GPU without MPS can wait only in a kernel.
+    if world.is_limited() {
+        let ring = Module::load(&world, include_device_code!("ring"))?.kernel("ring")?;
+        let launch = ring.launch_builder(&stream).buffer(&blocks).value(&LEN);
+        let config = LaunchConfig {
+            grid_dim: (1, 1, 1),
+            block_dim: (256, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        misbehave(job, fault)?;
+        // SAFETY: the arguments are those of `ring`, and `blocks` holds `LEN` elements for each PE.
+        unsafe { launch.buffer(&arrived).launch(config) }?;
+        return Ok(world.synchronize(&stream)?);
+    }
+    let signal = arrived.signal(0)?;
+    misbehave(job, fault)?;
+    (0..n).try_for_each(|pe| signal.update(SignalOp::Add(1), pe, &stream))?;
+    signal.wait_until(Compare::Ge, n as u64, &stream)?;
     Ok(world.synchronize(&stream)?)
 }

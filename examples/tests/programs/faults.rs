@@ -27,11 +27,8 @@ fn names_the_last_rank(settings: &str, case: &str) {
 fn a_rank_that_goes_is_named_with_or_without_checked_mode() {
     for check in [0, 1] {
         for case in ["exit", "kill", "panic", "early-return"] {
-            for library in ["nccl", "nvshmem"] {
-                names_the_last_rank(
-                    &format!("GPUCOMM_CHECK={check}"),
-                    &format!("{case} {library}"),
-                );
+            for wait in ["nccl", "nvshmem", "signal"] {
+                names_the_last_rank(&format!("GPUCOMM_CHECK={check}"), &format!("{case} {wait}"));
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod allocations;
 mod failures;
+mod leaving;
 mod library;
 mod machines;
 mod threads;

@@ -45,10 +45,7 @@ impl Applicant {
     /// Says what this rank is still waiting for.
     fn give_notice(&self, missing: &[usize], address: &str) {
         let message = format!("still waiting for {} at {address}", Ranks(missing));
-        if !tracing::enabled!(tracing::Level::WARN) {
-            process::tell_user(self.rank, &message);
-        }
-        tracing::warn!("{message}");
+        process::warn_user(self.rank, &message);
     }
 
     pub fn timed_out(&self, missing: Vec<usize>, address: String, detail: &str) -> Error {

@@ -26,6 +26,7 @@ pub fn run(suite: &mut Suite, rig: &Rig) {
     scenario("suspend_and_resume", suspend);
     scenario("tuned_collectives", tuning);
     scenario("finalize_ends_all_handles", finalize);
+    scenario("a_receive_outlasts_the_drop", outlasting_receive);
     scenario("abort_twice_from_another_thread", abort);
     scenario("a_timeout_names_who_is_behind", timeout);
     scenario("a_call_stuck_on_a_peer_is_interrupted", stuck_call);
@@ -296,6 +297,25 @@ fn aborted_during(comm: &Communicator, call: impl FnOnce() -> nccl::Result<()>) 
         });
         expect_error(call(), "aborted")
     })
+}
+
+/// The drop must return, or the barrier could not let the peer send.
+fn outlasting_receive(rig: &Rig) -> Result<()> {
+    rig.needs_two_ranks()?;
+    let comm = connect(rig, Config::new())?;
+    let (sent, mut received) = (rig.ones(4)?, [rig.zeros::<u32>(4)?, rig.zeros(4)?]);
+    if rig.rank == 0 {
+        // NCCL connects the two in the first call, which waits for the peer.
+        received.iter_mut().try_for_each(|it| comm.recv(it, 1))?;
+        drop(comm);
+        rig.job.barrier()?;
+        return rig.expect(&received[1], &[2; 4]);
+    }
+    let send = || (rig.rank == 1).then(|| comm.send(&sent, 0)).transpose();
+    send()?;
+    rig.job.barrier()?;
+    send()?;
+    Ok(comm.finalize()?)
 }
 
 fn abort(rig: &Rig) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Worlds that start and end, one after another.
 
-use anyhow::ensure;
-use nvshmem::{Options, Transport, World};
+use anyhow::{Result, ensure};
+use nvshmem::{Job, Options, Transport, World};
 
 use crate::harness::{Suite, expect_equal, expect_error};
 
@@ -40,4 +40,23 @@ pub fn run(suite: &mut Suite) {
         }
         expect_error(World::init_with(&job, &options), "no-such-nic")
     });
+
+    // The first of these worlds is finalized by the second's init, and the second at the exit.
+    for ending in ["the next init", "the exit"] {
+        let name = format!("lifecycle/a PE's memory outlasts its drop, until {ending}");
+        suite.scenario(name, || memory_outlasts_the_drop(&job));
+    }
+}
+
+/// The last PE keeps its world until the others have got through their drops.
+fn memory_outlasts_the_drop(job: &Job) -> Result<()> {
+    let stream = job.device()?.new_stream()?;
+    let value = World::init(job)?.alloc::<u8>(1)?;
+    value.copy_from_host(&[7], &stream)?;
+    let kept = (job.rank() == job.size() - 1).then_some(value);
+    job.barrier()?;
+    match kept {
+        Some(value) => expect_equal(&[value.get_value(0, 0, &stream)?], &[7]),
+        None => Ok(()),
+    }
 }

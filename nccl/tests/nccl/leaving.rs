@@ -1,0 +1,107 @@
+//! A rank that drops its communicator while its peers are elsewhere.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use cudarc::driver::DevicePtr;
+use gpucomm::testing::Simulation;
+use nccl::{Shared, Signal};
+
+use crate::{assert_error, connect};
+
+/// The job's deadline is far away, so it ends none of these waits.
+fn simulation() -> Simulation {
+    Simulation::new(2)
+        .env("GPUCOMM_TIMEOUT", "600")
+        .timeout(Duration::from_secs(25))
+}
+
+#[test]
+fn a_wait_for_a_signal_ends_when_its_sender_leaves() {
+    simulation().run(|job| {
+        let (comm, _) = connect(job)?;
+        if job.rank() == 1 {
+            comm.signal(Signal::peer(0))?;
+            return Ok(job.barrier()?);
+        }
+        comm.wait_signal(Signal::peer(1), 1)?;
+        comm.synchronize()?;
+        comm.wait_signal(Signal::peer(1), 1)?;
+        job.barrier()?;
+        assert_error(comm.synchronize(), &["rank 1 left early", "signal"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_with_an_unmatched_receive_gets_through_its_drops() {
+    simulation().expect_failure("rank 0 has heard").run(|job| {
+        let (comm, mut values) = connect(job)?;
+        if job.rank() == 1 {
+            let _memory = [comm.alloc::<u8>(8)?, comm.alloc::<u8>(8)?];
+            comm.recv(&mut values, 0)?;
+            anyhow::bail!("no data");
+        }
+        assert_error(job.barrier(), &["rank 1 left early"]);
+        println!("rank 0 has heard");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_destroy_that_waits_for_the_peers_does_not_hold_up_an_error() {
+    simulation()
+        .env("GPUCOMM_SIM_FAULT", "ncclCommDestroy@1=hang")
+        .expect_failure("rank 0 has heard")
+        .run(|job| {
+            let _connected = connect(job)?;
+            ensure!(job.rank() == 0, "no data");
+            assert_error(job.barrier(), &["rank 1 left early"]);
+            println!("rank 0 has heard");
+            Ok(())
+        });
+}
+
+#[test]
+fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
+    simulation().run(|job| {
+        let (comm, mut values) = connect(job)?;
+        if job.rank() == 1 {
+            comm.send(&comm.stream().clone_htod(&[7.0f32; 8])?, 0)?;
+            drop(comm);
+            return Ok(job.barrier()?);
+        }
+        job.barrier()?;
+        std::thread::sleep(Duration::from_millis(500));
+        comm.recv(&mut values, 1)?;
+        comm.synchronize()?;
+        assert_eq!(comm.stream().clone_dtoh(&values)?, [7.0; 8]);
+        Ok(())
+    });
+}
+
+#[test]
+fn memory_whose_free_was_put_off_is_freed_once_its_stream_has_finished() {
+    simulation().run(|job| {
+        let (comm, mut values) = connect(job)?;
+        if job.rank() == 0 {
+            job.barrier()?;
+            return Ok(comm.send(&values, 1)?);
+        }
+        let (stream, witness) = (comm.stream(), Arc::new(()));
+        let memory = stream.alloc_zeros::<u8>(8)?;
+        let address = memory.device_ptr(stream).0;
+        // SAFETY: the owner holds the 8 bytes at that address.
+        let shared =
+            unsafe { Shared::<u8>::from_raw(stream, address, 8, (memory, witness.clone())) };
+        comm.recv(&mut values, 0)?;
+        drop(shared);
+        assert_eq!(Arc::strong_count(&witness), 2);
+        job.barrier()?;
+        comm.synchronize()?;
+        comm.alloc::<u8>(8)?;
+        assert_eq!(Arc::strong_count(&witness), 1);
+        Ok(())
+    });
+}
