@@ -23,8 +23,10 @@ fn put_off() -> MutexGuard<'static, Vec<(Marker, Owner)>> {
     PUT_OFF.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Drops the owners whose time has come. Returns whether any is left.
-fn sweep() -> bool {
+/// Frees the memory whose drop was put off, if its stream has finished by now. An allocator calls
+/// this first. Returns whether any is left.
+#[doc(hidden)]
+pub fn sweep() -> bool {
     let mut owners = put_off();
     let is_due = |(marker, _): &mut (Marker, Owner)| marker.is_reached() == Ok(true);
     let due: Vec<_> = owners.extract_if(.., is_due).collect();

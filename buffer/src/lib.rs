@@ -32,6 +32,7 @@ pub use dynamic::{Dynamic, Untyped};
 pub use element::{DataType, Element};
 pub use error::Error;
 pub use float8::{F8E4M3, F8E5M2};
+pub use foreign::sweep;
 pub use half::{bf16, f16};
 pub use lease::Lease;
 pub use raw::RawBuffer;

@@ -76,6 +76,12 @@ impl Region {
         &self.context
     }
 
+    /// Whether the memory is a [`Shared`](crate::Shared)'s, whose release is local to this process.
+    #[doc(hidden)]
+    pub fn is_shared(&self) -> bool {
+        self.home.is_some()
+    }
+
     /// Lends the memory to one operation on `stream` that reads or writes it.
     #[inline]
     pub fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {

@@ -24,6 +24,7 @@ pub fn alloc<T: Element>(len: usize, stream: &Arc<CudaStream>) -> Result<Shared<
         .and_then(|bytes| bytes.checked_next_multiple_of(GPU_PAGE_SIZE))
         .and_then(|bytes| bytes.checked_add(GPU_PAGE_SIZE))
         .ok_or(Error::TooLarge { len })?;
+    gpucomm_buffer::sweep();
     let allocation = Allocation::new(stream.context(), bytes)?;
     let start = allocation.ptr.next_multiple_of(GPU_PAGE_SIZE as u64);
     // SAFETY: the allocation has room for `len` elements from `start`, and is freed only on drop.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpucomm_bootstrap::backend::{self, Ending, Waited};
 
 use crate::handle::Handle;
-use crate::native::{Stop, spawn};
+use crate::native::{Stop, lock, spawn};
 use crate::{Error, Result};
 
 /// Shared by the user's handles. The last of them closes the communicator.
@@ -32,8 +32,7 @@ impl Drop for Closer {
         } else if handle.native.check().is_err() {
             // The user has had this error, or has no use for it.
             let _ = handle.close();
-        } else if !handle.native.is_owned || handle.return_lent_streams().is_err() {
-            // A lender may free what it has lent as soon as this returns.
+        } else if !handle.prepare_background_close() {
             handle.close_and_log();
         } else {
             let closing = handle.clone();
@@ -72,6 +71,15 @@ impl Handle {
             "NCCL communicator closed"
         );
         closed
+    }
+
+    /// Whether closing may outlast the drop. A lender may free what it has lent as soon as that
+    /// returns, and symmetric memory may be the last handle to a world, which must end here.
+    fn prepare_background_close(&self) -> bool {
+        let registered = lock(&self.native.registered);
+        let holds_world = registered.iter().any(|it| !it.region.is_shared());
+        drop(registered);
+        self.native.is_owned && !holds_world && self.return_lent_streams().is_ok()
     }
 
     fn close_and_log(&self) -> Ending {

@@ -29,12 +29,14 @@ impl Communicator {
     /// Allocates zeroed memory that suits [`register`](Self::register) and
     /// [`window`](Self::window). Local. Needs NCCL 2.19.
     ///
-    /// NCCL rounds the size up, typically to 2 MiB. The memory may outlive the communicator.
+    /// NCCL rounds the size up, typically to 2 MiB. The memory may outlive the communicator. If its
+    /// stream stays busy for half a second after the last handle is dropped, a later `alloc` frees it.
     #[doc(alias("ncclMemAlloc", "ncclMemFree"))]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Shared<T>> {
         let (library, context) = (self.handle.native.library, &self.handle.context);
         self.handle.check_process()?;
         let alloc = library.ncclMemAlloc()?;
+        gpucomm_buffer::sweep();
         let (free, _) = context.mem_get_info()?;
         let bytes = len
             .checked_mul(size_of::<T>())

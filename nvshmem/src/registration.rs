@@ -30,7 +30,7 @@ impl Registry {
 /// Keeps a local buffer allocated and registered with NVSHMEM's transports.
 ///
 /// Dropping it unregisters the buffer once the GPU is idle. If that takes over 1.5 s, the world's
-/// next allocation or its end does so.
+/// next registration or allocation does so, or its end.
 #[derive(Debug)]
 #[must_use = "the buffer is unregistered when this is dropped"]
 pub struct Registration {
@@ -68,7 +68,8 @@ impl World {
             });
         }
 
-        if lock(&runtime.releases).holds_buffer_in(&range) {
+        // The library may still know of this buffer.
+        if !lock(&runtime.releases).is_empty() {
             runtime.drain(&runtime.world().channel)?;
         }
         let _guard = runtime

@@ -1,7 +1,6 @@
 //! Giving back what queued GPU work may still use.
 
 use std::mem;
-use std::ops::Range;
 use std::sync::Mutex;
 
 use cudarc::driver::result;
@@ -62,14 +61,8 @@ impl Release {
 pub(crate) struct Releases(Vec<Release>);
 
 impl Releases {
-    /// Whether the library still knows of a buffer that overlaps `range`.
-    pub fn holds_buffer_in(&self, range: &Range<u64>) -> bool {
-        self.0.iter().any(|release| match release {
-            Release::Buffer(region) => {
-                region.ptr() < range.end && range.start < region.ptr() + region.num_bytes() as u64
-            }
-            Release::Module { .. } => false,
-        })
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// # Safety
@@ -107,7 +100,9 @@ impl Runtime {
         }
         let context = self.context.clone();
         let drain = move || context.synchronize().is_ok();
-        if self.quiet_unfinished().is_ok()
+        let is_first = lock(&self.releases).is_empty();
+        if is_first
+            && self.quiet_unfinished().is_ok()
             && let Waited::Done(true) = backend::wait_in_drop(drain, |drained| drained)
         {
             let _guard = self.world().channel.uninterruptible("a release");

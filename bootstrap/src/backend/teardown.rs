@@ -19,10 +19,26 @@ use crate::{
 /// How long a drop waits.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
-/// The same for the drops that follow one which gave up, or their waits would add up.
-const SHORT_PATIENCE: Duration = Duration::from_millis(200);
+/// For this long after a drop has given up, those that follow count as part of the same return.
+const STREAK: Duration = Duration::from_secs(5);
 
-static LAST_GAVE_UP: Mutex<Option<Instant>> = Mutex::new(None);
+static IMPATIENCE: Mutex<Impatience> = Mutex::new(Impatience(None));
+
+/// When the first drop of a streak gave up, and how long the next one waits.
+struct Impatience(Option<(Instant, Duration)>);
+
+impl Impatience {
+    fn streak(&self, now: Instant) -> (Instant, Duration) {
+        let current = self.0.filter(|&(since, _)| now - since < STREAK);
+        current.unwrap_or((now, PATIENCE))
+    }
+
+    /// Shortens the next wait, so that any number of them take 2 s together.
+    fn give_up(&mut self, now: Instant) {
+        let (since, patience) = self.streak(now);
+        self.0 = Some((since, patience / 4));
+    }
+}
 
 /// What came of [`wait_in_drop`].
 #[derive(Debug)]
@@ -64,14 +80,14 @@ pub fn wait_in_drop<T: Send + 'static>(
     else {
         return Waited::Done(wait());
     };
-    let is_hurried = lock(&LAST_GAVE_UP).is_some_and(|time| time.elapsed() < PATIENCE);
-    match receiver.recv_timeout(if is_hurried { SHORT_PATIENCE } else { PATIENCE }) {
+    let (_, patience) = lock(&IMPATIENCE).streak(Instant::now());
+    match receiver.recv_timeout(patience) {
         Ok(result) => {
             Pending(thread).join();
             Waited::Done(result)
         }
         Err(_) => {
-            *lock(&LAST_GAVE_UP) = Some(Instant::now());
+            lock(&IMPATIENCE).give_up(Instant::now());
             Waited::Late(Pending(thread))
         }
     }
@@ -86,5 +102,23 @@ impl Channel {
         if !process::forked() {
             exit::defer(&self.ledger, Box::new(finish));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With the 2 s that a stuck GPU is given afterwards, a failure then takes under 5 s.
+    #[test]
+    fn any_number_of_drops_in_a_row_wait_two_seconds_together() {
+        let (mut impatience, start) = (Impatience(None), Instant::now());
+        let mut now = start;
+        for _ in 0..1000 {
+            now += impatience.streak(now).1;
+            impatience.give_up(now);
+        }
+        assert!(now - start <= Duration::from_secs(2), "{:?}", now - start);
+        assert_eq!(impatience.streak(now + STREAK).1, PATIENCE);
     }
 }

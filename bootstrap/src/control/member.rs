@@ -176,16 +176,20 @@ impl Member {
     pub fn forget(&self, ledger: &Ledger) {
         let mut book = ledger.book();
         book.forgotten = true;
-        let unwanted = (mem::take(&mut book.callbacks), book.teardown.take());
+        let callbacks = mem::take(&mut book.callbacks);
         drop(book);
-        drop(unwanted);
+        // These may free GPU memory, which an exit waits for as long as the teardown is there.
+        drop(callbacks);
+        let teardown = ledger.book().teardown.take();
+        drop(teardown);
         self.prune();
     }
 
     fn prune(&self) {
         self.state().channels.retain(|ledger| {
             let book = ledger.book();
-            !book.forgotten || (ledger.attached && !book.close_was_heard)
+            let is_unheard = ledger.attached && !book.close_was_heard;
+            !book.forgotten || is_unheard || book.teardown.is_some()
         });
     }
 

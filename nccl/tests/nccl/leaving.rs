@@ -1,12 +1,10 @@
 //! A rank that drops its communicator while its peers are elsewhere.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use cudarc::driver::DevicePtr;
 use gpucomm::testing::Simulation;
-use nccl::{Shared, Signal};
+use nccl::Signal;
 
 use crate::{assert_error, connect};
 
@@ -82,26 +80,20 @@ fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
 }
 
 #[test]
-fn memory_whose_free_was_put_off_is_freed_once_its_stream_has_finished() {
-    simulation().run(|job| {
+fn memory_whose_free_was_put_off_makes_room_for_the_next_allocation() {
+    const MOST: usize = 20 << 20;
+    simulation().env("GPUCOMM_SIM_MEMORY_MB", "32").run(|job| {
         let (comm, mut values) = connect(job)?;
         if job.rank() == 0 {
             job.barrier()?;
             return Ok(comm.send(&values, 1)?);
         }
-        let (stream, witness) = (comm.stream(), Arc::new(()));
-        let memory = stream.alloc_zeros::<u8>(8)?;
-        let address = memory.device_ptr(stream).0;
-        // SAFETY: the owner holds the 8 bytes at that address.
-        let shared =
-            unsafe { Shared::<u8>::from_raw(stream, address, 8, (memory, witness.clone())) };
+        let memory = comm.alloc::<u8>(MOST)?;
         comm.recv(&mut values, 0)?;
-        drop(shared);
-        assert_eq!(Arc::strong_count(&witness), 2);
+        drop(memory);
+        assert_error(comm.alloc::<u8>(MOST), &["free bytes"]);
         job.barrier()?;
         comm.synchronize()?;
-        comm.alloc::<u8>(8)?;
-        assert_eq!(Arc::strong_count(&witness), 1);
-        Ok(())
+        Ok(comm.alloc::<u8>(MOST).map(drop)?)
     });
 }
