@@ -94,15 +94,18 @@ fn a_departed_rank_owes_the_signals_that_it_did_not_send_and_no_others() {
     };
     on_ranks(2, |job| {
         let channel = Channel::open(&job, "test").unwrap();
-        if job.rank() == 1 {
-            return channel
-                .begin_signals(signals(3), 0, Direction::Send)
-                .unwrap();
-        }
+        let (count, peer) = [(1, 1), (3, 0)][job.rank()];
         channel
-            .begin_signals(signals(1), 1, Direction::Send)
+            .begin_signals(signals(count), peer, Direction::Send)
             .unwrap();
-        assert_blames(job.barrier(), 1, "left early");
+        if job.rank() == 1 {
+            channel.leave();
+        }
+        // The first of these may overtake the news of the departure, and the second cannot.
+        job.barrier().and_then(|()| job.barrier()).unwrap();
+        if job.rank() == 1 {
+            return;
+        }
         channel
             .begin_signals(signals(3), 1, Direction::Receive)
             .unwrap();
