@@ -1,6 +1,7 @@
 //! Freeing another allocator's memory once its stream has finished with it.
 
 use std::any::Any;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -40,7 +41,8 @@ pub fn sweep() -> bool {
 /// Drops `owner` once `stream` has finished its work.
 pub(crate) struct AfterStream {
     stream: Arc<CudaStream>,
-    owner: Option<Owner>,
+    /// Leaked on any other path, such as a panic in the drop of an earlier owner.
+    owner: ManuallyDrop<Option<Owner>>,
 }
 
 impl AfterStream {
@@ -48,7 +50,7 @@ impl AfterStream {
         sweep();
         Self {
             stream: stream.clone(),
-            owner: Some(Box::new(owner)),
+            owner: ManuallyDrop::new(Some(Box::new(owner))),
         }
     }
 }
@@ -60,7 +62,7 @@ impl Drop for AfterStream {
             Ok(marker) => marker,
             Err(error) => {
                 tracing::warn!(%error, "leaking device memory that may still be in use");
-                return std::mem::forget(self.owner.take());
+                return;
             }
         };
         let deadline = Instant::now() + if sweep() { SHORT_PATIENCE } else { PATIENCE };
@@ -70,5 +72,6 @@ impl Drop for AfterStream {
             }
             std::thread::sleep(Duration::from_micros(100));
         }
+        drop(self.owner.take());
     }
 }

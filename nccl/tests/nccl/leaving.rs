@@ -1,10 +1,13 @@
 //! A rank that drops its communicator while its peers are elsewhere.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use cudarc::driver::DevicePtr;
 use gpucomm::testing::Simulation;
-use nccl::Signal;
+use nccl::{Shared, Signal};
 
 use crate::{assert_error, connect};
 
@@ -95,5 +98,45 @@ fn memory_whose_free_was_put_off_makes_room_for_the_next_allocation() {
         job.barrier()?;
         comm.synchronize()?;
         Ok(comm.alloc::<u8>(MOST).map(drop)?)
+    });
+}
+
+#[test]
+fn an_owner_that_panics_when_it_is_freed_frees_no_memory_in_use() {
+    struct Panics;
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("a bug in an allocator");
+        }
+    }
+    simulation().run(|job| {
+        let (comm, mut values) = connect(job)?;
+        if job.rank() == 0 {
+            for _ in 0..2 {
+                job.barrier()?;
+                comm.send(&values, 1)?;
+            }
+            return Ok(comm.synchronize()?);
+        }
+        let (stream, witness) = (comm.stream(), Arc::new(()));
+        let memory = stream.alloc_zeros::<u8>(8)?;
+        let address = memory.device_ptr(stream).0;
+        // SAFETY: `memory` holds the 8 bytes at that address, and outlives both.
+        let (faulty, in_use) = unsafe {
+            (
+                Shared::<u8>::from_raw(stream, address, 8, Panics),
+                Shared::<u8>::from_raw(stream, address, 8, witness.clone()),
+            )
+        };
+        comm.recv(&mut values, 0)?;
+        drop(faulty);
+        job.barrier()?;
+        comm.synchronize()?;
+
+        comm.recv(&mut values, 0)?;
+        assert!(catch_unwind(AssertUnwindSafe(|| drop(in_use))).is_err());
+        assert_eq!(Arc::strong_count(&witness), 2, "it was freed");
+        job.barrier()?;
+        Ok(comm.synchronize()?)
     });
 }
