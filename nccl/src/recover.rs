@@ -22,10 +22,6 @@ impl Communicator {
         let handle = &self.handle;
         handle.check_process()?;
         let channel = Channel::open(survivors, "nccl")?;
-        let all_agree = |label, vote: bool| -> Result<bool> {
-            let votes = channel.exchange(label, &[vote.into()])?;
-            Ok(votes.iter().all(|vote| vote == &[1]))
-        };
         let reason = Error::Aborted { how: "replaced" };
         handle.native.stop(reason.clone(), Stop::Operations);
 
@@ -37,12 +33,12 @@ impl Communicator {
             .collect();
         let is_subset = !lost.is_empty() && old.iter().filter(|rank| new.contains(rank)).eq(new);
         let mut shrunk = None;
-        if all_agree("can shrink", is_subset && self.can_shrink())? {
+        if channel.all_agree("can shrink", is_subset && self.can_shrink())? {
             shrunk = self
                 .shrink_apart(&channel, lost, new)
                 .inspect_err(|error| tracing::warn!(%error, "shrinking failed"))
                 .ok();
-            if !all_agree("did shrink", shrunk.is_some())? {
+            if !channel.all_agree("did shrink", shrunk.is_some())? {
                 shrunk.take().inspect(Self::abort);
             }
         }

@@ -47,11 +47,10 @@ impl Shutdown {
 
     /// Whether every PE is still waiting.
     fn vote(&self, is_waiting: bool) -> Result<bool> {
-        let votes = self
+        Ok(self
             .health
             .lifeline
-            .exchange("finalize vote", &[is_waiting.into()])?;
-        Ok(votes.iter().all(|vote| vote == &[1]))
+            .all_agree("finalize vote", is_waiting)?)
     }
 
     /// # Safety

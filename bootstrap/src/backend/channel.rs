@@ -221,6 +221,12 @@ impl Channel {
         self.gather(Operation::named(label), value)
     }
 
+    /// Whether every member votes yes. Collective and blocking.
+    pub fn all_agree(&self, label: &'static str, vote: bool) -> Result<bool> {
+        let votes = self.exchange(label, &[vote.into()])?;
+        Ok(votes.iter().all(|vote| vote == &[1]))
+    }
+
     pub(crate) fn gather(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.check()?;
         if self.is_detached() && self.size() > 1 {

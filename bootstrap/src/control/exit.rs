@@ -37,6 +37,18 @@ fn members() -> Vec<Arc<Member>> {
     lock(&MEMBERS).iter().filter_map(Weak::upgrade).collect()
 }
 
+/// Every channel of every job, with this process's membership of that job.
+fn channels() -> impl Iterator<Item = (Arc<Member>, Arc<Ledger>)> {
+    members().into_iter().flat_map(|member| {
+        let ledgers = member.channels().into_iter();
+        ledgers.map(move |ledger| (Arc::clone(&member), ledger))
+    })
+}
+
+fn deferred() -> impl Iterator<Item = (Arc<Member>, Arc<Ledger>)> {
+    channels().filter(|(_, ledger)| ledger.book().teardown.is_some())
+}
+
 fn leave_all() {
     members().iter().for_each(|member| member.leave(FAREWELL));
 }
@@ -49,15 +61,15 @@ pub(crate) fn defer(ledger: &Ledger, teardown: Teardown) {
 }
 
 fn on_exit(status: i32) {
-    let is_deferred = |ledger: &Arc<Ledger>| ledger.book().teardown.is_some();
-    if !members()
-        .iter()
-        .any(|member| member.channels().iter().any(is_deferred))
-    {
+    if deferred().next().is_none() {
         return;
     }
+    let wind_up = move || match status {
+        0 => finish_teardowns(),
+        _ => fail_jobs(status),
+    };
     // This thread's thread-locals are gone, and tracing's subscribers panic without theirs.
-    let ending = match thread::Builder::new().spawn(move || wind_up(status)) {
+    let ending = match thread::Builder::new().spawn(wind_up) {
         Ok(thread) => thread.join().unwrap_or(Ending::Failed),
         Err(_) => Ending::Failed,
     };
@@ -68,25 +80,23 @@ fn on_exit(status: i32) {
     }
 }
 
-fn wind_up(status: i32) -> Ending {
-    let mut teardowns = Vec::new();
-    for member in members() {
-        for ledger in member.channels() {
-            let teardown = ledger.book().teardown.take();
-            match teardown {
-                Some(_) if status != 0 => {
-                    let reason = format!("left early, and exited with status {status}");
-                    member.give_up(Failure::rank(ledger.own_rank, reason));
-                }
-                Some(teardown) => teardowns.push(teardown),
-                // The ranks that a teardown waits for may be waiting for this one here.
-                None if status == 0 => member.close(&ledger, ledger.id == JOB_CHANNEL),
-                None => {}
-            }
-        }
+fn fail_jobs(status: i32) -> Ending {
+    for (member, ledger) in deferred() {
+        let reason = format!("left early, and exited with status {status}");
+        member.give_up(Failure::rank(ledger.own_rank, reason));
     }
-    if status != 0 {
-        return Ending::Unfinished;
+    Ending::Unfinished
+}
+
+fn finish_teardowns() -> Ending {
+    let mut teardowns = Vec::new();
+    for (member, ledger) in channels() {
+        let teardown = ledger.book().teardown.take();
+        match teardown {
+            Some(teardown) => teardowns.push(teardown),
+            // The ranks that a teardown waits for may be waiting for this one here.
+            None => member.close(&ledger, ledger.id == JOB_CHANNEL),
+        }
     }
     let endings = teardowns.into_iter().map(|teardown| teardown());
     endings.max().unwrap_or(Ending::Clean)
