@@ -10,10 +10,11 @@ mod job;
 mod machine;
 mod run;
 mod terminal;
-pub mod testing;
 mod topo;
 
 #[doc(hidden)]
 pub use bench::main as bench_main;
 #[doc(hidden)]
 pub use command::main;
+#[doc(inline)]
+pub use gpucomm_testing as testing;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use gdrcopy::{Backend, Caching, Error, Gdr, MapOptions, Shared, Version, alloc};
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 
 /// One rank, which must leak nothing.
 fn simulation() -> Simulation {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nvshmem::cudarc::driver::CudaStream;
 use nvshmem::{Compare, Job, Max, Sum, World};
 

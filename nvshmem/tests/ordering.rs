@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nvshmem::cudarc::driver::CudaContext;
 use nvshmem::{Compare, SignalOp, World};
 

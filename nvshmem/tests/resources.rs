@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use anyhow::{Context, ensure};
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nvshmem::cudarc::driver::CudaContext;
 use nvshmem::{Error, Shared, SignalOp, Sum, World};
 

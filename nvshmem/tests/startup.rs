@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nvshmem::{Bootstrap, Error, Job, Options, Transport, World};
 
 /// The error of a start, which must mention `text`.

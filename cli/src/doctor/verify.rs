@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use gpucomm_bootstrap::Job;
+use gpucomm_testing::launch::{Backend, Launch};
 
 use super::Facts;
 use super::check::{Finding, Section, Use};
 use crate::machine::Reading;
 use crate::machine::probe::LoadedLibrary;
-use crate::run::{Backend, Launch};
 use crate::terminal::plain;
 
 const DEADLINE: Duration = Duration::from_secs(90);
@@ -58,10 +58,10 @@ fn attempt(facts: &Facts, trial: &str, name: &str, library: &Reading<LoadedLibra
         return Finding::unknown(format!("not run: {name} does not load"));
     };
     let outcome = env::current_exe().map_err(Into::into).and_then(|program| {
-        let launch = Launch::new(program, ["verify-rank", trial])
-            .ranks(2)
-            .backend(backend);
-        launch.timeout(DEADLINE).capture().run()
+        let mut launch = Launch::captured(program, ["verify-rank", trial], DEADLINE);
+        launch.ranks = Some(2);
+        launch.backend = backend;
+        launch.run()
     });
     let reason = match outcome {
         Err(error) => format!("{error:#}"),

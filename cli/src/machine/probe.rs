@@ -10,11 +10,11 @@ use anyhow::Result;
 use clap::ValueEnum;
 use gpucomm_bootstrap::backend::default_timeout;
 use gpucomm_locate::Error;
+use gpucomm_testing::launch::Launch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Cuda, Nvml, Tree};
-use crate::run::Launch;
 use crate::terminal::plain;
 
 /// Starting the driver on eight GPUs without persistence mode takes about ten seconds.
@@ -83,10 +83,8 @@ impl Probe {
 /// What a program prints, or how it failed, with its last words.
 pub(crate) fn output_of(program: impl AsRef<OsStr>, args: &[&str]) -> Result<String, String> {
     let deadline = default_timeout().map_or(DEADLINE, |timeout| timeout.min(DEADLINE));
-    let launch = Launch::new(program, args)
-        .name("the process")
-        .timeout(deadline)
-        .capture();
+    let mut launch = Launch::captured(program, args, deadline);
+    launch.name = "the process".into();
     let outcome = launch.run().map_err(|error| format!("{error:#}"))?;
     let Some(failure) = outcome.failure else {
         return Ok(outcome.output);

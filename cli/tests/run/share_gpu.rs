@@ -78,12 +78,13 @@ impl Host {
 fn ranks_get_one_gpu_their_own_host_ids_and_equal_shares() {
     let host = Host::new();
     let script = r#"test -f "$CUDA_MPS_PIPE_DIRECTORY/pid" &&
-        echo $NCCL_HOSTID $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE $NCCL_SOCKET_IFNAME $GPUCOMM_SHARE_GPU ${CUDA_VISIBLE_DEVICES%%-*}"#;
+        echo $NCCL_HOSTID $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE $NCCL_SOCKET_IFNAME $GPUCOMM_SHARE_GPU $CUDA_VISIBLE_DEVICES"#;
+    let gpu_2 = "GPU-00000002-6770-7563-6f6d-6d2d73696d21";
     let (code, lines, errors) = finish(&mut host.run("-n 3", script));
     assert_eq!((code, errors.as_str()), (0, ""));
     assert_eq!(
         lines,
-        [0, 1, 2].map(|rank| format!("gpucomm-rank-{rank} 33 lo 1 GPU"))
+        [0, 1, 2].map(|rank| format!("gpucomm-rank-{rank} 33 lo 1 {gpu_2}"))
     );
     assert!(host.is_clean());
 }

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use gpucomm::testing::simulate;
+use gpucomm_testing::simulate;
 use nccl::{Buckets, PreMulSum, Shared, Sum};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });

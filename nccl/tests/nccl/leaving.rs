@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use cudarc::driver::DevicePtr;
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nccl::{Shared, Signal};
 
 use crate::{assert_error, connect};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nccl::{Parameter, Version};
 
 use crate::assert_error;

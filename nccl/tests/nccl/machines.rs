@@ -1,6 +1,6 @@
 //! Machines that lack something.
 
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nccl::{Communicator, Config, F8E4M3, Shared, Sum, Tuning};
 
 use crate::{assert_error, connect};

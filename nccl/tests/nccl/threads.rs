@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use gpucomm::testing::{Simulation, simulate};
+use gpucomm_testing::{Simulation, simulate};
 use nccl::{Sum, WindowOptions};
 
 use crate::{assert_error, connect};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUresult::{self, *};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaGraph, CudaStream, DriverError};
-use gpucomm::testing::{Job, simulate};
+use gpucomm_testing::{Job, simulate};
 
 use crate::c;
 

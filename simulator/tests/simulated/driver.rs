@@ -8,7 +8,7 @@ use std::{ptr, thread};
 use cudarc::driver::result::{self, stream::launch_host_function};
 use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 use cudarc::driver::{DevicePtr, DriverError};
-use gpucomm::testing::{Simulation, simulate};
+use gpucomm_testing::{Simulation, simulate};
 
 use crate::{c, frozen};
 

@@ -6,7 +6,7 @@ use std::ptr;
 use anyhow::Result;
 use cudarc::driver::result;
 use gdrcopy_sys::{GPU_PAGE_SIZE, gdr_mh_t, gdr_t};
-use gpucomm::testing::{Simulation, simulate};
+use gpucomm_testing::{Simulation, simulate};
 
 use crate::c;
 

@@ -10,7 +10,7 @@ mod nccl;
 mod nvshmem;
 mod settings;
 
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 
 /// Work never grows old here, so the order in which it runs does not depend on the machine's load.
 fn frozen(ranks: usize) -> Simulation {

@@ -6,7 +6,7 @@ use std::{ptr, thread};
 
 use anyhow::Result;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, sys};
-use gpucomm::testing::{Job, Simulation};
+use gpucomm_testing::{Job, Simulation};
 use nccl_sys::{
     Library, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };

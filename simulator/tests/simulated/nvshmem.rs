@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cudarc::driver::{CudaStream, result};
-use gpucomm::testing::{Job, Simulation};
+use gpucomm_testing::{Job, Simulation};
 use nvshmem_sys::{Library, nvshmemx_init_attr_t, nvshmemx_uniqueid_t};
 
 use crate::{c, frozen};

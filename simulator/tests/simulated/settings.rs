@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, DriverError};
-use gpucomm::testing::{Simulation, simulate};
+use gpucomm_testing::{Simulation, simulate};
 use nccl_sys::Version;
 
 #[test]

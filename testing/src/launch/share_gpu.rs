@@ -39,7 +39,7 @@ impl SharedGpu {
     }
 
     /// What does not work, if there is no MPS.
-    pub(super) fn limits(&self) -> Option<String> {
+    pub(super) fn restrictions(&self) -> Option<String> {
         let reason = self.mps.as_ref().err()?;
         Some(format!(
             "sharing the GPU without MPS ({reason}). Ranks take turns on it, so calls are slow, and \

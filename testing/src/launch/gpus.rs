@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::result::{self, device};
+use uuid::Uuid;
 
 /// How many GPUs are visible; an error says why there is none.
 pub(super) fn count() -> Result<usize> {
@@ -22,22 +23,6 @@ pub(super) fn first() -> Result<String> {
         return Ok(instance.to_owned());
     }
     let uuid = device::get_uuid(device::get(0)?)?;
-    Ok(spell_uuid(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
-}
-
-fn spell_uuid(bytes: [u8; 16]) -> String {
-    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
-    let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]);
-    format!("GPU-{}", groups.join("-"))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_uuid_is_spelled_as_the_driver_expects() {
-        assert_eq!(
-            super::spell_uuid(std::array::from_fn(|i| i as u8 * 17)),
-            "GPU-00112233-4455-6677-8899-aabbccddeeff"
-        );
-    }
+    let uuid = Uuid::from_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]));
+    Ok(format!("GPU-{uuid}"))
 }

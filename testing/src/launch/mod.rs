@@ -1,4 +1,14 @@
 //! The local launcher, which `gpucomm run`, `doctor --verify` and the test harness share.
+//!
+//! It is public only for the `gpucomm` crate, and may change in any release.
+
+mod gpus;
+mod mps;
+mod orphans;
+mod outcome;
+mod relay;
+mod share_gpu;
+mod supervise;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, IsTerminal};
@@ -11,16 +21,17 @@ use gpucomm_bootstrap::LocalLaunch;
 use gpucomm_simulator::Simulator;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::orphans::Orphans;
-use super::outcome::{Failure, Outcome};
-use super::relay::{Relay, Stream};
-use super::share_gpu::SharedGpu;
-use super::supervise::{Patience, Role, Supervisor};
-use super::{gpus, note};
+use orphans::Orphans;
+pub use outcome::{Exit, Failure, Outcome};
+pub use relay::note;
+use relay::{Relay, Stream};
+use share_gpu::SharedGpu;
+pub use supervise::Limits;
+use supervise::{Role, Supervisor};
 
 /// What the ranks run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Backend {
+pub enum Backend {
     /// One GPU for each rank.
     Gpus,
     /// The first visible GPU for all ranks.
@@ -31,113 +42,72 @@ pub(crate) enum Backend {
 
 /// A job to run on this machine.
 #[derive(Debug)]
-pub(crate) struct Launch {
+pub struct Launch {
     program: OsString,
-    name: String,
     args: Vec<OsString>,
-    env: Vec<(OsString, OsString)>,
-    ranks: Option<usize>,
-    backend: Backend,
-    patience: Patience,
-    tag: bool,
+    /// What messages call a program that runs once.
+    pub name: String,
+    /// Variables for every rank, over what the backend sets.
+    pub env: Vec<(OsString, OsString)>,
+    /// Without a number of ranks, the program runs once.
+    pub ranks: Option<usize>,
+    pub backend: Backend,
+    pub limits: Limits,
+    /// Begins each line of output with its rank.
+    pub tag: bool,
     capture: bool,
-    own_process: bool,
 }
 
 impl Launch {
-    /// Runs `program` once on the real GPUs, unless told otherwise.
-    pub(crate) fn new(
+    /// Runs `program` as the only job of this process, whose signals and children it takes over.
+    pub fn foreground(
         program: impl AsRef<OsStr>,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Self {
         Self {
             program: program.as_ref().into(),
-            name: program.as_ref().display().to_string(),
             args: args.into_iter().map(|arg| arg.as_ref().into()).collect(),
+            name: program.as_ref().display().to_string(),
             env: Vec::new(),
             ranks: None,
             backend: Backend::Gpus,
-            patience: Patience {
+            limits: Limits {
                 grace: Duration::from_secs(4),
                 keep_going: false,
                 timeout: None,
             },
             tag: false,
             capture: false,
-            own_process: false,
         }
     }
 
-    /// What messages call a program that runs once.
-    pub(crate) fn name(mut self, name: &str) -> Self {
-        self.name = name.into();
-        self
-    }
-
-    pub(crate) fn ranks(mut self, ranks: usize) -> Self {
-        self.ranks = Some(ranks);
-        self
-    }
-
-    pub(crate) fn backend(mut self, backend: Backend) -> Self {
-        self.backend = backend;
-        self
-    }
-
-    /// Sets a variable for every rank, over what the backend sets.
-    pub(crate) fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        self.env.push((name.as_ref().into(), value.as_ref().into()));
-        self
-    }
-
-    pub(crate) fn timeout(mut self, timeout: Duration) -> Self {
-        self.patience.timeout = Some(timeout);
-        self
-    }
-
-    /// How long ranks may go on after a failure or a signal.
-    pub(crate) fn grace(mut self, grace: Duration) -> Self {
-        self.patience.grace = grace;
-        self
-    }
-
-    /// Lets the other ranks finish when one fails. The job then succeeds if any rank does.
-    pub(crate) fn keep_going(mut self, keep_going: bool) -> Self {
-        self.patience.keep_going = keep_going;
-        self
-    }
-
-    pub(crate) fn tag(mut self, tag: bool) -> Self {
-        self.tag = tag;
-        self
-    }
-
-    /// Collects the output, tagged by rank, in [`Outcome::output`] instead of printing it.
-    pub(crate) fn capture(mut self) -> Self {
-        (self.capture, self.tag) = (true, true);
-        self
-    }
-
-    /// Lets the job take over this process's signals and children. Without it nothing global is
-    /// touched, so jobs can run side by side, but a daemon that a rank starts is not ended.
-    pub(crate) fn own_process(mut self) -> Self {
-        self.own_process = true;
-        self
+    /// Collects the output, tagged by rank, in [`Outcome::output`]. Nothing global is touched, so
+    /// such jobs can run side by side, but a daemon that a rank starts is not ended.
+    pub fn captured(
+        program: impl AsRef<OsStr>,
+        args: impl IntoIterator<Item = impl AsRef<OsStr>>,
+        timeout: Duration,
+    ) -> Self {
+        let mut launch = Self::foreground(program, args);
+        launch.limits.timeout = Some(timeout);
+        launch.capture = true;
+        launch.tag = true;
+        launch
     }
 
     /// Runs the job to its end. `Err` means that it could not start.
-    pub(crate) fn run(self) -> Result<Outcome> {
+    pub fn run(self) -> Result<Outcome> {
         // Signals are caught before there is anything to clean up. On every way out, ranks end
         // first, then the MPS daemon and the files, then any process that is left.
         let supervisor = Supervisor::new();
         let mut orphans = None;
-        if self.own_process {
+        if !self.capture {
             supervisor.catch_signals().context("cannot catch signals")?;
             orphans = Some(Orphans::adopt().context("cannot adopt orphaned processes")?);
         }
-        let setting = Setting::prepare(self.backend, self.ranks)?;
-        if let (Setting::Shared(gpu), false) = (&setting, self.capture) {
-            gpu.limits().iter().for_each(note);
+        let platform = Platform::prepare(self.backend, self.ranks)?;
+        if let (Platform::Shared(gpu), false) = (&platform, self.capture) {
+            gpu.restrictions().iter().for_each(note);
         }
         // A caller that captures says this itself, where the test harness can capture it too.
         if self.backend == Backend::Simulated && !self.capture {
@@ -148,14 +118,14 @@ impl Launch {
         }
 
         let mut relay = Relay::new(self.capture);
-        let result = self.supervise(supervisor, &setting, &mut relay, orphans.as_ref());
+        let result = self.supervise(supervisor, &platform, &mut relay, orphans.as_ref());
         if let Some(orphans) = &orphans {
             orphans.end();
         }
         let output = relay.finish();
 
         let mut outcome = Outcome { output, ..result? };
-        if let (Some(Failure::Process { .. }), Setting::NoGpu) = (&outcome.failure, &setting) {
+        if let (Some(Failure::Process { .. }), Platform::NoGpu) = (&outcome.failure, &platform) {
             outcome
                 .notes
                 .push("no GPU is visible here; if the program needs GPUs, add --simulate".into());
@@ -166,7 +136,7 @@ impl Launch {
     fn supervise(
         &self,
         mut supervisor: Supervisor,
-        setting: &Setting,
+        platform: &Platform,
         relay: &mut Relay,
         orphans: Option<&Orphans>,
     ) -> Result<Outcome> {
@@ -188,7 +158,7 @@ impl Launch {
         };
 
         let Some(ranks) = self.ranks else {
-            let interactive = self.own_process && io::stdin().is_terminal();
+            let interactive = !self.capture && io::stdin().is_terminal();
             let role = if interactive {
                 Role::Interactive
             } else {
@@ -198,18 +168,18 @@ impl Launch {
                 self.name.clone(),
                 role,
                 String::new(),
-                self.command(setting, None)?,
+                self.command(platform, None)?,
             )?;
-            return Ok(supervisor.wait(self.patience, orphans));
+            return Ok(supervisor.wait(self.limits, orphans));
         };
 
-        if self.own_process {
+        if !self.capture {
             allow_descriptors(ranks);
         }
         let rendezvous = LocalLaunch::new(ranks)?;
         let width = ranks.saturating_sub(1).to_string().len();
         for rank in 0..ranks {
-            let mut command = self.command(setting, Some((rank, ranks)))?;
+            let mut command = self.command(platform, Some((rank, ranks)))?;
             rendezvous.configure(rank, &mut command);
             if rank > 0 {
                 command.stdin(Stdio::null());
@@ -221,27 +191,27 @@ impl Launch {
             };
             start(format!("rank {rank}"), Role::Rank, tag, command)?;
         }
-        Ok(supervisor.wait(self.patience, orphans))
+        Ok(supervisor.wait(self.limits, orphans))
     }
 
     /// The command for one rank out of so many, or for the only process.
-    fn command(&self, setting: &Setting, place: Option<(usize, usize)>) -> Result<Command> {
+    fn command(&self, platform: &Platform, place: Option<(usize, usize)>) -> Result<Command> {
         let mut command = Command::new(&self.program);
         command.args(&self.args);
-        match (setting, place) {
-            (Setting::Gpus | Setting::NoGpu, _) => {}
-            (Setting::Simulated(simulator), _) => drop(command.envs(simulator.env())),
-            (Setting::Shared(gpu), Some((rank, ranks))) => {
+        match (platform, place) {
+            (Platform::Gpus | Platform::NoGpu, _) => {}
+            (Platform::Simulated(simulator), _) => drop(command.envs(simulator.env())),
+            (Platform::Shared(gpu), Some((rank, ranks))) => {
                 gpu.configure_rank(rank, ranks, &mut command)
             }
-            (Setting::Shared(gpu), None) => gpu.configure_launcher(&mut command)?,
+            (Platform::Shared(gpu), None) => gpu.configure_launcher(&mut command)?,
         }
         Ok(command)
     }
 }
 
 /// A [`Backend`] made ready. Dropping it removes what was set up.
-enum Setting {
+enum Platform {
     Gpus,
     /// Not an error by itself: a program that only uses `Job` needs none.
     NoGpu,
@@ -249,7 +219,7 @@ enum Setting {
     Simulated(Simulator),
 }
 
-impl Setting {
+impl Platform {
     fn prepare(backend: Backend, ranks: Option<usize>) -> Result<Self> {
         Ok(match (backend, ranks) {
             (Backend::Gpus, None) => Self::Gpus,

@@ -1,22 +1,11 @@
 //! `gpucomm run`: the ranks of one job on this machine.
 
-mod gpus;
-mod launch;
-mod mps;
-mod orphans;
-mod outcome;
-mod relay;
-mod share_gpu;
-mod supervise;
-
 use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-
-pub(crate) use launch::{Backend, Launch};
-pub(crate) use outcome::Outcome;
+use gpucomm_testing::launch::{Backend, Launch, note};
 
 /// Each rank costs the launcher two descriptors and three threads.
 const MAX_RANKS: usize = 4096;
@@ -74,23 +63,18 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("no command to run")?;
-    let mut launch = Launch::new(program, arguments).own_process();
+    let mut launch = Launch::foreground(program, arguments);
     if args.simulate {
-        launch = launch.backend(Backend::Simulated);
+        launch.backend = Backend::Simulated;
+    } else if args.share_gpu {
+        launch.backend = Backend::SharedGpu { mps: !args.no_mps };
     }
-    if args.share_gpu {
-        launch = launch.backend(Backend::SharedGpu { mps: !args.no_mps });
-    }
-    if let Some(ranks) = args.ranks {
-        launch = launch.ranks(ranks);
-    }
-    if let Some(grace) = args.grace {
-        launch = launch.grace(grace);
-    }
-    if let Some(timeout) = args.timeout {
-        launch = launch.timeout(timeout);
-    }
-    let outcome: Outcome = launch.tag(args.tag).keep_going(args.keep_going).run()?;
+    launch.ranks = args.ranks;
+    launch.tag = args.tag;
+    launch.limits.grace = args.grace.unwrap_or(launch.limits.grace);
+    launch.limits.keep_going = args.keep_going;
+    launch.limits.timeout = args.timeout;
+    let outcome = launch.run()?;
 
     if let Some(failure) = &outcome.failure {
         note(failure);
@@ -99,12 +83,6 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::from(
         outcome.failure.map_or(0, |failure| failure.exit_code()),
     ))
-}
-
-/// Says something on standard error, which may be closed: cleaning up must go on regardless.
-fn note(message: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ = std::io::stderr().write_all(format!("gpucomm: {message}\n").as_bytes());
 }
 
 fn parse_ranks(text: &str) -> Result<usize, String> {

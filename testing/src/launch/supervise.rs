@@ -20,10 +20,11 @@ const KILL_AFTER: Duration = Duration::from_secs(2);
 
 /// When the supervisor gives up on ranks that are still running.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Patience {
+pub struct Limits {
     /// After a failure or a signal. It outlasts the time that the other ranks take to notice a
     /// failure, so that their own messages, which name the culprit, get out.
     pub grace: Duration,
+    /// Lets the other ranks finish when one fails. The job then succeeds if any rank does.
     pub keep_going: bool,
     pub timeout: Option<Duration>,
 }
@@ -152,11 +153,11 @@ impl Supervisor {
     }
 
     /// Returns when every process has exited, by itself or by our hand.
-    pub(super) fn wait(mut self, patience: Patience, orphans: Option<&Orphans>) -> Outcome {
+    pub(super) fn wait(mut self, limits: Limits, orphans: Option<&Orphans>) -> Outcome {
         let after = |delay| Instant::now().checked_add(delay);
         let mut outcome = Outcome::default();
         let mut failed = Vec::new();
-        let mut deadline = patience.timeout.and_then(after);
+        let mut deadline = limits.timeout.and_then(after);
         let mut ending = false;
 
         while self.running().next().is_some() {
@@ -171,8 +172,8 @@ impl Supervisor {
                     }
                     let who = self.processes[index].name.clone();
                     failed.push(Failure::Process { who, exit });
-                    if failed.len() == 1 && !patience.keep_going {
-                        deadline = deadline.into_iter().chain(after(patience.grace)).min();
+                    if failed.len() == 1 && !limits.keep_going {
+                        deadline = deadline.into_iter().chain(after(limits.grace)).min();
                     }
                 }
                 Some(Event::ChildChanged(pid)) => {
@@ -197,7 +198,7 @@ impl Supervisor {
                         let grace = if outcome.failure.is_some() {
                             Duration::ZERO
                         } else {
-                            patience.grace
+                            limits.grace
                         };
                         deadline = deadline.into_iter().chain(after(grace)).min();
                         outcome
@@ -210,9 +211,9 @@ impl Supervisor {
                     deadline = None;
                 }
                 None => {
-                    if let Some(timeout) = patience
+                    if let Some(timeout) = limits
                         .timeout
-                        .filter(|_| failed.is_empty() || patience.keep_going)
+                        .filter(|_| failed.is_empty() || limits.keep_going)
                     {
                         outcome
                             .failure
@@ -231,7 +232,7 @@ impl Supervisor {
 
         let survived = self.processes.iter().any(|p| p.exit == Some(Exit::SUCCESS));
         let fatal =
-            !failed.is_empty() && !(patience.keep_going && (survived || outcome.failure.is_some()));
+            !failed.is_empty() && !(limits.keep_going && (survived || outcome.failure.is_some()));
         if fatal {
             outcome.failure = Some(failed.remove(0));
         }

@@ -11,6 +11,8 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::relay::note;
+
 const CONTROL: &str = "nvidia-cuda-mps-control";
 const STOP_DEADLINE: Duration = Duration::from_secs(15);
 
@@ -87,7 +89,7 @@ impl Drop for Mps {
         let began = Instant::now();
         while matches!(self.keeper.try_wait(), Ok(None)) {
             if began.elapsed() > STOP_DEADLINE {
-                super::note("the MPS daemon does not answer; killing it");
+                note("the MPS daemon does not answer; killing it");
                 let _ = kill_process_group(Pid::from_child(&self.keeper), Signal::KILL);
                 let _ = self.keeper.wait();
                 return;

@@ -1,27 +1,4 @@
-//! Multi-rank `#[test]`s that need no GPU.
-//!
-//! ```no_run
-//! #[test]
-//! fn every_rank_hears_from_rank_0() {
-//!     gpucomm::testing::simulate(3, |job| {
-//!         let greeting = job.broadcast(0, b"hello")?;
-//!         assert_eq!(greeting, b"hello");
-//!         Ok(())
-//!     });
-//! }
-//! # fn main() {}
-//! ```
-//!
-//! Each rank is a new process that runs the same test again on the simulator, as far as the same
-//! call. There it runs the closure and ends. So:
-//!
-//! - Code before the call runs in the test and in every rank, and must make the same calls in each.
-//! - Code after the call runs once the ranks have ended. What the closure changes is not seen there.
-//! - Use CUDA only inside the closure. The test's own process is not simulated.
-#![allow(
-    clippy::test_attr_in_doctest,
-    reason = "the examples show how to write tests"
-)]
+//! Runs a test again in each rank, and judges how the ranks ended.
 
 use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
@@ -29,15 +6,15 @@ use std::time::Duration;
 use std::{env, process, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-pub use gpucomm_bootstrap::Job;
+use gpucomm_bootstrap::Job;
 
-use crate::run::{Backend, Launch, Outcome};
+use crate::launch::{Backend, Launch, Outcome};
 
 /// Tells a rank which of its test's simulations it belongs to.
 const WHICH: &str = "GPUCOMM_TEST_SIMULATION";
 
 /// A test binary that runs no test also exits with 0, so each rank says that it got to the end.
-const FINISHED: &str = "gpucomm::testing: this rank has finished";
+const FINISHED: &str = "gpucomm-testing: this rank has finished";
 
 thread_local! {
     /// The test harness gives each test a thread of its own.
@@ -57,7 +34,7 @@ pub fn simulate(ranks: usize, rank: impl FnOnce(&Job) -> Result<()>) {
 /// [`simulate`] with settings and expectations.
 ///
 /// ```no_run
-/// # use gpucomm::testing::Simulation;
+/// # use gpucomm_testing::Simulation;
 /// #[test]
 /// fn a_machine_without_gpus_is_reported() {
 ///     Simulation::new(2)
@@ -149,15 +126,11 @@ impl Simulation {
             "--quiet",
         ];
 
-        let mut launch = Launch::new(program, arguments)
-            .ranks(self.ranks)
-            .backend(Backend::Simulated)
-            .timeout(self.timeout)
-            .capture()
-            .env(WHICH, index);
-        for (name, value) in &self.env {
-            launch = launch.env(name, value);
-        }
+        let mut launch = Launch::captured(program, arguments, self.timeout);
+        launch.ranks = Some(self.ranks);
+        launch.backend = Backend::Simulated;
+        launch.env.push((WHICH.into(), index.into()));
+        launch.env.extend_from_slice(&self.env);
         eprintln!("gpucomm: {}", gpucomm_simulator::NOTICE);
         let outcome = launch.run()?;
         for line in outcome.output.lines().filter(|line| !is_bookkeeping(line)) {

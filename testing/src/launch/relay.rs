@@ -3,14 +3,20 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// A longer line is passed on in pieces, so that a rank cannot fill the launcher's memory.
 const MAX_LINE: usize = 16 << 20;
+
+/// Says something on standard error, which may be closed: cleaning up must go on regardless.
+pub fn note(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("gpucomm: {message}\n").as_bytes());
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Stream {
@@ -57,14 +63,13 @@ impl Relay {
             let _ = thread.join();
         }
         let captured = self.shared.captured.lock();
-        let captured = captured.unwrap_or_else(PoisonError::into_inner);
         String::from_utf8_lossy(captured.as_deref().unwrap_or_default()).into_owned()
     }
 }
 
 impl Shared {
     fn copy(&self, mut pipe: File, stream: Stream, tag: &str) -> io::Result<()> {
-        let mut pending = Vec::new();
+        let mut partial = Vec::new();
         let mut chunk = [0; 16 << 10];
         while self.wait_for_input(&pipe) {
             let fresh = match pipe.read(&mut chunk) {
@@ -75,14 +80,14 @@ impl Shared {
             };
             let complete = fresh.iter().rposition(|&byte| byte == b'\n');
             let (lines, rest) = fresh.split_at(complete.map_or(0, |newline| newline + 1));
-            pending.extend_from_slice(lines);
-            if complete.is_some() || pending.len() > MAX_LINE {
-                self.write(stream, tag, &pending)?;
-                pending.clear();
+            partial.extend_from_slice(lines);
+            if complete.is_some() || partial.len() > MAX_LINE {
+                self.write(stream, tag, &partial)?;
+                partial.clear();
             }
-            pending.extend_from_slice(rest);
+            partial.extend_from_slice(rest);
         }
-        self.write(stream, tag, &pending)
+        self.write(stream, tag, &partial)
     }
 
     /// False once the job is over and the pipe is empty. A daemon that a rank started may hold the
@@ -111,7 +116,7 @@ impl Shared {
                 text.push(b'\n');
             }
         }
-        let mut captured = self.captured.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut captured = self.captured.lock();
         match (&mut *captured, stream) {
             (Some(captured), _) => captured.write_all(&text),
             (None, Stream::Stdout) => io::stdout().write_all(&text),

@@ -1,9 +1,9 @@
-//! `gpucomm::testing` passes only what really passed.
+//! `gpucomm_testing` passes only what really passed.
 
 use std::time::Duration;
 use std::{process, thread};
 
-use gpucomm::testing::{Simulation, simulate};
+use gpucomm_testing::{Simulation, simulate};
 
 #[test]
 fn each_call_runs_its_own_closure_on_its_own_ranks() {

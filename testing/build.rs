@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const SOURCE: &str = "src/run/share_gpu_preload.c";
+const SOURCE: &str = "src/launch/share_gpu_preload.c";
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed={SOURCE}");

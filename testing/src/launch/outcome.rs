@@ -5,7 +5,7 @@ use std::time::Duration;
 
 /// What became of a job that started.
 #[derive(Debug, Default)]
-pub(crate) struct Outcome {
+pub struct Outcome {
     /// The first thing that went wrong.
     pub failure: Option<Failure>,
     /// What else the user should know.
@@ -15,7 +15,7 @@ pub(crate) struct Outcome {
 }
 
 #[derive(Debug)]
-pub(crate) enum Failure {
+pub enum Failure {
     /// `who` is "rank 3", or the name of a command that ran once.
     Process {
         who: String,
@@ -36,7 +36,7 @@ impl Failure {
     }
 
     /// The status that a shell, or `timeout`, would report.
-    pub(crate) fn exit_code(&self) -> u8 {
+    pub fn exit_code(&self) -> u8 {
         let code = match *self {
             Self::Process {
                 exit: Exit::Code(code),
@@ -64,7 +64,7 @@ impl fmt::Display for Failure {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Exit {
+pub enum Exit {
     Code(i32),
     Signal(i32),
 }
