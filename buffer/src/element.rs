@@ -40,8 +40,8 @@ pub trait Element:
 }
 
 macro_rules! elements {
-    ($($variant:ident $name:literal $type:ty,)*) => {
-        /// An element type as a value.
+    ($($variant:ident $name:literal $size:literal $(#[$feature:meta])? $type:ty,)*) => {
+        /// An element type as a value. It has all its variants, whichever features are on.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DataType {
@@ -53,7 +53,7 @@ macro_rules! elements {
             #[inline]
             pub const fn size(self) -> usize {
                 match self {
-                    $(Self::$variant => size_of::<$type>(),)*
+                    $(Self::$variant => $size,)*
                 }
             }
 
@@ -67,29 +67,33 @@ macro_rules! elements {
         }
 
         $(
-            impl sealed::Sealed for $type {}
-            impl Element for $type {
-                const TYPE: DataType = DataType::$variant;
-            }
+            $(#[$feature])?
+            const _: () = {
+                assert!(size_of::<$type>() == $size);
+                impl sealed::Sealed for $type {}
+                impl Element for $type {
+                    const TYPE: DataType = DataType::$variant;
+                }
+            };
         )*
     };
 }
 
 elements! {
-    I8 "i8" i8,
-    U8 "u8" u8,
-    I16 "i16" i16,
-    U16 "u16" u16,
-    I32 "i32" i32,
-    U32 "u32" u32,
-    I64 "i64" i64,
-    U64 "u64" u64,
-    F16 "f16" half::f16,
-    BF16 "bf16" half::bf16,
-    F32 "f32" f32,
-    F64 "f64" f64,
-    F8E4M3 "f8e4m3" float8::F8E4M3,
-    F8E5M2 "f8e5m2" float8::F8E5M2,
+    I8 "i8" 1 i8,
+    U8 "u8" 1 u8,
+    I16 "i16" 2 i16,
+    U16 "u16" 2 u16,
+    I32 "i32" 4 i32,
+    U32 "u32" 4 u32,
+    I64 "i64" 8 i64,
+    U64 "u64" 8 u64,
+    F16 "f16" 2 #[cfg(feature = "f16")] half::f16,
+    BF16 "bf16" 2 #[cfg(feature = "f16")] half::bf16,
+    F32 "f32" 4 f32,
+    F64 "f64" 8 f64,
+    F8E4M3 "f8e4m3" 1 #[cfg(feature = "f8")] float8::F8E4M3,
+    F8E5M2 "f8e5m2" 1 #[cfg(feature = "f8")] float8::F8E5M2,
 }
 
 impl fmt::Display for DataType {

@@ -31,8 +31,10 @@ pub use buffer::{Buffer, BufferMut};
 pub use dynamic::{Dynamic, Untyped};
 pub use element::{DataType, Element};
 pub use error::Error;
+#[cfg(feature = "f8")]
 pub use float8::{F8E4M3, F8E5M2};
 pub use foreign::sweep;
+#[cfg(feature = "f16")]
 pub use half::{bf16, f16};
 pub use lease::Lease;
 pub use raw::RawBuffer;

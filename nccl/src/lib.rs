@@ -55,9 +55,12 @@ pub use cudarc;
 pub use error::{Error, Result};
 pub use gpucomm_bootstrap::Job;
 pub use gpucomm_buffer::{
-    Buffer, BufferMut, DataType, Dynamic, Element, F8E4M3, F8E5M2, RawBuffer, Shared, Untyped,
-    bf16, f16,
+    Buffer, BufferMut, DataType, Dynamic, Element, RawBuffer, Shared, Untyped,
 };
+#[cfg(feature = "f8")]
+pub use gpucomm_buffer::{F8E4M3, F8E5M2};
+#[cfg(feature = "f16")]
+pub use gpucomm_buffer::{bf16, f16};
 pub use gpucomm_locate::Version;
 pub use graph::{Capture, Graph};
 pub use group::Group;

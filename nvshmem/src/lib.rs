@@ -62,7 +62,11 @@ mod world;
 pub use cudarc;
 pub use error::{Error, Result};
 pub use gpucomm_bootstrap::Job;
-pub use gpucomm_buffer::{Buffer, BufferMut, Element, F8E4M3, F8E5M2, Shared, bf16, f16};
+pub use gpucomm_buffer::{Buffer, BufferMut, Element, Shared};
+#[cfg(feature = "f8")]
+pub use gpucomm_buffer::{F8E4M3, F8E5M2};
+#[cfg(feature = "f16")]
+pub use gpucomm_buffer::{bf16, f16};
 pub use gpucomm_locate::Version;
 pub use kernel::{Kernel, Launch};
 pub use module::{DeviceCode, Module};

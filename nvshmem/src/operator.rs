@@ -3,7 +3,9 @@
 use std::ffi::{CString, c_int, c_void};
 use std::sync::OnceLock;
 
-use gpucomm_buffer::{Element, bf16, f16};
+use gpucomm_buffer::Element;
+#[cfg(feature = "f16")]
+use gpucomm_buffer::{bf16, f16};
 use nvshmem_sys::{Library, cudaStream_t, nvshmem_team_t};
 
 use crate::{Error, Result};
@@ -88,7 +90,9 @@ macro_rules! operators {
     };
     (numbers $operator:ident $name:literal) => {
         operators!(integers $operator $name);
-        operators!(types $operator $name: f16 "half", bf16 "bfloat16", f32 "float", f64 "double");
+        operators!(types $operator $name: f32 "float", f64 "double");
+        #[cfg(feature = "f16")]
+        operators!(types $operator $name: f16 "half", bf16 "bfloat16");
     };
     (types $operator:ident $name:literal: $($type:ident $element:literal),*) => {$(
         impl Operator<$type> for $operator {}

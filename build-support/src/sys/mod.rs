@@ -4,17 +4,11 @@
 //! bindgen reads the installed headers, the C compiler confirms the layouts that it found, and the
 //! build stops if the checked-in declarations would misuse that release.
 
-mod abi;
-mod declarations;
-mod headers;
+#[cfg(feature = "bindgen")]
+mod bindings;
 mod link;
 mod script;
-mod since;
-mod testing;
 
-pub use abi::Abi;
-pub use declarations::Declarations;
-pub use headers::{Headers, Layouts};
+#[cfg(feature = "bindgen")]
+pub use bindings::*;
 pub use script::build;
-pub use since::since;
-pub use testing::{assert_exports, compiler_for_tests, in_each_wheel, wheels_for_tests};

@@ -3,12 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use gpucomm_locate::{
-    ALLOW_INCOMPATIBLE, Component, Error, Include, Install, Origin, Search, Status, Version,
-};
+use anyhow::Result;
+use gpucomm_locate::{Component, Error, Install, Origin, Status, Version};
 
-use super::{Abi, Declarations, Headers, Layouts, link};
+use super::link;
 use crate::{DeviceToolchain, cargo};
 
 /// Runs the build script of a `-sys` crate whose checked-in declarations are in `declarations`.
@@ -21,6 +19,7 @@ pub fn build(component: Component, declarations: &str, shim: Option<&str>) {
     }
 }
 
+#[cfg_attr(not(feature = "bindgen"), expect(unused_variables))]
 fn try_build(component: Component, declarations: &Path, shim: Option<&Path>) -> Result<()> {
     let minimum = cargo::minimum_version();
     if cargo::is_docs_rs() {
@@ -67,65 +66,12 @@ fn try_build(component: Component, declarations: &Path, shim: Option<&Path>) -> 
         return write_installed(None);
     };
     cargo::watch_file(&include.version_file);
-    cargo::watch_variable("LIBCLANG_PATH");
     println!("cargo::metadata=include={}", include.dir.display());
-    let generated = generate(&search, component, &include, declarations)?;
-    write_installed(generated.map(|source| (include.version, source)))
-}
-
-/// Runs bindgen on the installed headers, and holds the checked-in declarations against the result.
-fn generate(
-    search: &Search,
-    component: Component,
-    include: &Include,
-    checked_in: &Path,
-) -> Result<Option<String>> {
-    let headers = Headers::new(component, &include.dir, &cargo::out_dir()?.join("include"))?;
-    let declarations = match Declarations::generate(&headers) {
-        Ok(declarations) => declarations,
-        Err(error) => {
-            let reason = format!("{error:#}");
-            let reason = reason.lines().next().unwrap_or_default();
-            cargo::warn(format!(
-                "{reason}, so the checked-in declarations of {component} are used"
-            ));
-            return Ok(None);
-        }
-    };
-    cargo::watch_file(checked_in);
-    let ours = Abi::of(&Declarations::read(checked_in)?);
-    let installed = Abi::of(&declarations);
-
-    let mut conflicts = ours.conflicts(&installed);
-    match headers.check_layouts(&installed, &cc::Build::new())? {
-        Layouts::Confirmed => {}
-        Layouts::Differ(differences) => conflicts.extend(differences),
-        Layouts::Unchecked(reason) => cargo::warn(format!(
-            "the C compiler could not confirm the layouts of {component}: {reason}"
-        )),
+    #[cfg(feature = "bindgen")]
+    if let Some(source) = super::generate(&search, component, &include, declarations)? {
+        return write_installed(Some((include.version, source)));
     }
-    if !conflicts.is_empty() {
-        let (version, dir) = (include.version, include.dir.display());
-        let message = format!(
-            "the headers of {component} {version} in {dir} differ from this crate's declarations:\n  {}",
-            conflicts.join("\n  ")
-        );
-        if is_binding(component, version) && !search.allows_incompatible() {
-            bail!(
-                "{message}\nUse NVIDIA's own release of {component}. To try it all the same, set {ALLOW_INCOMPATIBLE}=1."
-            );
-        }
-        cargo::warn(message);
-    }
-    let newer = declarations.table(|name| (!ours.has_function(name)).then_some(include.version));
-    Ok(Some(declarations.types() + &newer))
-}
-
-/// Whether a difference stops the build. It only warns for a release that the matrix does not know,
-/// and for NVSHMEM 2, whose init attributes differ and are filled in by the shim.
-fn is_binding(component: Component, version: Version) -> bool {
-    let known = component.supported().contains(&version);
-    known && !(component == Component::Nvshmem && version.major < 3)
+    write_installed(None)
 }
 
 fn write_loader(
