@@ -14,10 +14,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use gpucomm_bootstrap::{
-    Job, LocalLaunch,
-    backend::{Channel, Operation},
-};
+use gpucomm_bootstrap::{Job, LocalLaunch, backend::Operation};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -116,10 +113,11 @@ fn rank() -> Result<()> {
 
 fn recording_cost() -> Result<f64> {
     const CALLS: u32 = 1_000_000;
-    let channel = Channel::open(
-        &Job::builder().rank(0, 1).checked(false).connect()?,
-        "bench",
-    )?;
+    let channel = Job::builder()
+        .rank(0, 1)
+        .checked(false)
+        .connect()?
+        .open_channel("bench")?;
     let mut best = Duration::MAX;
     for _ in 0..RUNS {
         let started = Instant::now();

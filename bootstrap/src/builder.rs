@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     Error, Job, Launcher, Placement, Result,
-    control::Applicant,
+    control::Participant,
     environment::{Environment, LONGEST_TIMEOUT},
     job::Origin,
     launch::{self, Overrides},
@@ -40,6 +40,25 @@ pub struct JobBuilder {
     token: Option<String>,
     timeout: Option<Duration>,
     checked: Option<bool>,
+}
+
+impl Job {
+    /// Joins the job that the launcher describes; with no launcher, makes a job of one rank.
+    ///
+    /// Collective and blocking. Each call makes a new, independent job of the same ranks, so clone
+    /// the result rather than call this on some ranks only.
+    ///
+    /// # Errors
+    ///
+    /// If a variable is malformed, or a rank does not arrive within `GPUCOMM_TIMEOUT`.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().connect()
+    }
+
+    /// Starts to describe a job in code. What is left out comes from the environment.
+    pub fn builder() -> JobBuilder {
+        JobBuilder::default()
+    }
 }
 
 impl JobBuilder {
@@ -136,20 +155,20 @@ impl JobBuilder {
             listener: self.listener,
             token: self.token,
         };
-        let applicant = Applicant {
+        let participant = Participant {
             rank,
             size,
             checked,
             started,
             timeout,
         };
-        let mut meeting = launch::meet(&env, &placement, overrides, applicant)
+        let mut joined = launch::meet(&env, &placement, overrides, participant)
             .inspect_err(|error| tracing::error!(culprit = error.culprit(), "{error}"))?;
 
-        let local_rank = local_rank.unwrap_or(meeting.local.0);
-        meeting.local = (
+        let local_rank = local_rank.unwrap_or(joined.local.0);
+        joined.local = (
             local_rank,
-            local_size.unwrap_or(meeting.local.1).max(local_rank + 1),
+            local_size.unwrap_or(joined.local.1).max(local_rank + 1),
         );
         let ranks = (0..size).collect();
         let origin = Origin {
@@ -158,7 +177,7 @@ impl JobBuilder {
             device_slot: local_rank,
             device: OnceLock::new(),
         };
-        Job::start(meeting, rank, timeout, origin)
+        Job::start(joined, rank, timeout, origin)
     }
 }
 

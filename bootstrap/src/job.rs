@@ -9,9 +9,9 @@ use std::{
 use cudarc::driver::CudaContext;
 
 use crate::{
-    JobBuilder, Launcher, Result,
+    Launcher, Result,
     backend::{Channel, Operation},
-    control::{Meeting, Session},
+    control::{Joined, Session},
     device, process,
 };
 
@@ -39,33 +39,16 @@ pub(crate) struct Origin {
 }
 
 impl Job {
-    /// Joins the job that the launcher describes; with no launcher, makes a job of one rank.
-    ///
-    /// Collective and blocking. Each call makes a new, independent job of the same ranks, so clone
-    /// the result rather than call this on some ranks only.
-    ///
-    /// # Errors
-    ///
-    /// If a variable is malformed, or a rank does not arrive within `GPUCOMM_TIMEOUT`.
-    pub fn from_env() -> Result<Self> {
-        Self::builder().connect()
-    }
-
-    /// Starts to describe a job in code. What is left out comes from the environment.
-    pub fn builder() -> JobBuilder {
-        JobBuilder::default()
-    }
-
     pub(crate) fn start(
-        meeting: Meeting,
+        joined: Joined,
         rank: usize,
         timeout: Duration,
         origin: Origin,
     ) -> Result<Self> {
-        let local = meeting.local;
-        let (session, ledger) = Session::start(meeting, rank, timeout)?;
+        let local = joined.local;
+        let (session, channel) = Session::start(joined, rank, timeout)?;
         let job = Self(Arc::new(Inner {
-            channel: Channel::new(session, ledger, rank),
+            channel: Channel::new(session, channel, rank),
             origin,
             local,
         }));
@@ -136,7 +119,7 @@ impl Job {
     ///
     /// Values may differ in length, up to 1 MiB each and 64 MiB together.
     pub fn all_gather(&self, value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.channel().exchange("all_gather", value)
+        self.channel().gather(Operation::named("all_gather"), value)
     }
 
     /// Gives every rank the `value` of `root`, of up to 1 MiB. Collective and blocking.
@@ -152,7 +135,7 @@ impl Job {
 
     /// Returns when every rank has called it. It does not wait for any GPU.
     pub fn barrier(&self) -> Result<()> {
-        self.channel().exchange("barrier", &[]).map(drop)
+        self.channel().exchange("barrier", &()).map(drop)
     }
 
     /// Fails if a rank has died or panicked, or one of the job's own collectives has failed. It
@@ -173,7 +156,7 @@ impl Job {
     /// another rank is lost meanwhile, the call fails and can be repeated.
     pub fn survivors(&self) -> Result<Self> {
         process::refuse_fork()?;
-        let (ranks, rank, meeting) = self.channel().session().regroup()?;
+        let (ranks, rank, joined) = self.channel().session().regroup()?;
         let Origin {
             launcher,
             device_slot,
@@ -195,10 +178,16 @@ impl Job {
             device_slot,
             device: device.clone(),
         };
-        Self::start(meeting, rank, self.timeout(), origin)
+        Self::start(joined, rank, self.timeout(), origin)
     }
 
-    pub(crate) fn channel(&self) -> &Channel {
+    /// Opens a channel among all ranks. Collective. Messages call it by `kind`.
+    #[doc(hidden)]
+    pub fn open_channel(&self, kind: &'static str) -> Result<Channel> {
+        self.channel().duplicate(kind)
+    }
+
+    fn channel(&self) -> &Channel {
         &self.0.channel
     }
 }

@@ -25,10 +25,13 @@ mod fingerprint;
 mod job;
 mod launch;
 mod net;
+mod operation;
 mod process;
 mod ranks;
 
 pub use builder::JobBuilder;
 pub use error::{Error, Result};
 pub use job::Job;
-pub use launch::{Launcher, LocalLaunch, Placement};
+pub use launch::Launcher;
+#[doc(hidden)]
+pub use launch::{LocalLaunch, Placement};

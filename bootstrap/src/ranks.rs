@@ -1,6 +1,18 @@
-//! Lists of ranks in messages.
+//! Lists of ranks in messages, and which of them to blame.
 
-use std::fmt;
+use std::{cmp::Reverse, collections::BTreeMap, fmt};
+
+/// Each distinct value with the ranks that hold it, from ranks in ascending order. The majority
+/// comes first, and in a tie the side with the lowest rank.
+pub fn by_majority<V: Ord>(values: impl IntoIterator<Item = (usize, V)>) -> Vec<(V, Vec<usize>)> {
+    let mut sides = BTreeMap::<V, Vec<usize>>::new();
+    for (rank, value) in values {
+        sides.entry(value).or_default().push(rank);
+    }
+    let mut sides = Vec::from_iter(sides);
+    sides.sort_by_key(|(_, ranks)| (Reverse(ranks.len()), ranks[0]));
+    sides
+}
 
 /// Shows ascending ranks as `rank 3`, `rank 1 and rank 3` or `ranks 0-5, 7`.
 ///

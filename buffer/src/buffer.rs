@@ -58,7 +58,7 @@ unsafe fn read<'a, T: Element>(
     let (ptr, tracking) = buffer.device_ptr(stream);
     // SAFETY: cudarc's own types report their true extent and are freed in the order of `home`.
     unsafe {
-        Lease::managed(
+        Lease::tracked(
             (ptr, Some(tracking)),
             buffer.len(),
             T::TYPE,
@@ -94,7 +94,7 @@ pub(crate) unsafe fn write<'a, T: Element>(
     let home = (!event_suffices).then_some(home);
     // SAFETY: cudarc's own types report their true extent, and the free waits either for `home`
     // or for the event.
-    unsafe { Lease::managed((ptr, Some(tracking)), len, T::TYPE, home, stream) }
+    unsafe { Lease::tracked((ptr, Some(tracking)), len, T::TYPE, home, stream) }
 }
 
 // SAFETY: the lease takes its length and type from the slice.

@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
+use parking_lot::Mutex;
 
 use crate::stream::Marker;
 
@@ -20,15 +21,11 @@ type Owner = Box<dyn Any + Send + Sync>;
 /// The owners whose streams were still busy when their drop stopped waiting.
 static PUT_OFF: Mutex<Vec<(Marker, Owner)>> = Mutex::new(Vec::new());
 
-fn put_off() -> MutexGuard<'static, Vec<(Marker, Owner)>> {
-    PUT_OFF.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Frees the memory whose drop was put off, if its stream has finished by now. An allocator calls
 /// this first. Returns whether any is left.
 #[doc(hidden)]
 pub fn sweep() -> bool {
-    let mut owners = put_off();
+    let mut owners = PUT_OFF.lock();
     let is_due = |(marker, _): &mut (Marker, Owner)| marker.is_reached() == Ok(true);
     let due: Vec<_> = owners.extract_if(.., is_due).collect();
     let is_any_left = !owners.is_empty();
@@ -68,7 +65,9 @@ impl Drop for AfterStream {
         let deadline = Instant::now() + if sweep() { SHORT_PATIENCE } else { PATIENCE };
         while marker.is_reached() != Ok(true) {
             if Instant::now() >= deadline {
-                return put_off().extend(self.owner.take().map(|owner| (marker, owner)));
+                return PUT_OFF
+                    .lock()
+                    .extend(self.owner.take().map(|owner| (marker, owner)));
             }
             std::thread::sleep(Duration::from_micros(100));
         }

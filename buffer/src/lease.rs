@@ -1,9 +1,9 @@
 //! The use of a buffer by one operation on one stream.
 
-use cudarc::driver::sys::{CUdeviceptr, CUstreamCaptureStatus};
+use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop};
 
-use crate::stream::{is_same, on_any_thread, order};
+use crate::stream::{is_same, on_any_thread, order, refuse_capture};
 use crate::{DataType, Error};
 
 /// The use of a buffer by one operation on one stream.
@@ -21,7 +21,7 @@ pub struct Lease<'a> {
     ptr: CUdeviceptr,
     len: usize,
     data_type: DataType,
-    is_managed: bool,
+    is_tracked: bool,
     /// The operation's stream and the home stream that must wait for it.
     fence: Option<(&'a CudaStream, &'a CudaStream)>,
     /// Records cudarc's own event when dropped.
@@ -41,7 +41,7 @@ impl<'a> Lease<'a> {
             ptr,
             len,
             data_type,
-            is_managed: false,
+            is_tracked: false,
             fence: None,
             _tracking: None,
         }
@@ -59,7 +59,7 @@ impl<'a> Lease<'a> {
             ptr,
             len,
             data_type,
-            is_managed: true,
+            is_tracked: true,
             fence: None,
             _tracking: None,
         }
@@ -72,7 +72,7 @@ impl<'a> Lease<'a> {
     /// As for [`Lease::unmanaged`], but the memory need only outlast the work that `home` holds
     /// when `'a` ends. Both streams are in the memory's context.
     #[inline(always)]
-    pub(crate) unsafe fn managed(
+    pub(crate) unsafe fn tracked(
         (ptr, tracking): (CUdeviceptr, Option<SyncOnDrop<'a>>),
         len: usize,
         data_type: DataType,
@@ -95,7 +95,7 @@ impl<'a> Lease<'a> {
             ptr,
             len,
             data_type,
-            is_managed: true,
+            is_tracked: true,
             fence,
             _tracking: tracking,
         })
@@ -133,8 +133,8 @@ impl<'a> Lease<'a> {
 
     /// False for a lease made by [`Lease::unmanaged`].
     #[inline]
-    pub fn is_managed(&self) -> bool {
-        self.is_managed
+    pub fn is_tracked(&self) -> bool {
+        self.is_tracked
     }
 
     pub(crate) fn cast(mut self, data_type: DataType) -> Result<Self, Error> {
@@ -157,7 +157,7 @@ fn hand_back(stream: &CudaStream, home: &CudaStream) {
     let context = stream.context();
     // An error that cudarc has put aside would make the calls below fail before they start.
     let earlier = context.check_err();
-    // SAFETY: both streams are borrowed, and `Lease::managed` requires one context.
+    // SAFETY: both streams are borrowed, and `Lease::tracked` requires one context.
     let ordered = unsafe { order(context, stream.cu_stream(), on_any_thread(home.cu_stream())) };
     if ordered.is_err() {
         // The only other way to keep the free behind the operation.
@@ -187,12 +187,9 @@ pub(crate) fn check_home(home: &CudaStream, stream: &CudaStream) -> Result<(), E
         return Ok(());
     }
     // Ordering the two would draw one into the other's capture.
-    for stream in [home, stream] {
-        if stream.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-            return Err(Error::Capturing);
-        }
-    }
-    Ok(())
+    stream.context().bind_to_thread()?;
+    // SAFETY: both streams are borrowed, and their context is current.
+    unsafe { refuse_capture(home.cu_stream()).and_then(|()| refuse_capture(stream.cu_stream())) }
 }
 
 #[inline]

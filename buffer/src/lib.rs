@@ -21,6 +21,7 @@ mod element;
 mod error;
 mod foreign;
 mod lease;
+mod range;
 mod raw;
 mod region;
 mod shared;
@@ -37,6 +38,7 @@ pub use foreign::sweep;
 #[cfg(feature = "f16")]
 pub use half::{bf16, f16};
 pub use lease::Lease;
+pub use range::check_range;
 pub use raw::RawBuffer;
 pub use region::Region;
-pub use shared::{Shared, resolve_range};
+pub use shared::Shared;

@@ -91,7 +91,7 @@ impl Region {
             None => check_context(&self.context, stream)?,
         }
         // SAFETY: the owner frees the memory after the work of `home`, or of every stream.
-        unsafe { Lease::managed((self.ptr, None), self.len, self.data_type, home, stream) }
+        unsafe { Lease::tracked((self.ptr, None), self.len, self.data_type, home, stream) }
     }
 
     pub(crate) fn cast(self, data_type: DataType) -> Result<Self, Error> {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
@@ -11,7 +11,7 @@ use cudarc::driver::{
 };
 
 use crate::foreign::AfterStream;
-use crate::{Buffer, BufferMut, Element, Error, Lease, Region};
+use crate::{Buffer, BufferMut, Element, Error, Lease, Region, check_range};
 
 /// A reference-counted handle to device memory, or to a part of it.
 ///
@@ -96,11 +96,7 @@ impl<T: Element> Shared<T> {
 
     /// Another handle, to the elements in `range`.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
-        let len = self.len();
-        let Range { start, end } = resolve_range(range, len);
-        if start > end || end > len {
-            return Err(Error::OutOfRange { start, end, len });
-        }
+        let Range { start, end } = check_range(range, self.len())?;
         // cudarc panics below if it cannot make an event.
         self.region.context.new_event(None)?;
         // The home stream, and so the new handle, waits for tracked writes through this one.
@@ -202,21 +198,4 @@ impl<T> DevicePtrMut<T> for Shared<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         self.alias.device_ptr_mut(stream)
     }
-}
-
-/// The indices that `range` names among `len`. They may be out of order or out of bounds.
-#[doc(hidden)]
-#[inline]
-pub fn resolve_range(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(&start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&end) => end.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len,
-    };
-    start..end
 }

@@ -1,7 +1,11 @@
 //! Ordering between raw CUDA streams, for the library crates.
 
-use cudarc::driver::sys::{CUevent_flags, CUevent_wait_flags, CUresult, CUstream};
+use cudarc::driver::sys::{
+    CUevent_flags, CUevent_wait_flags, CUresult, CUstream, CUstreamCaptureStatus,
+};
 use cudarc::driver::{CudaContext, DriverError, result};
+
+use crate::Error;
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
@@ -49,6 +53,21 @@ pub unsafe fn order(
             result::stream::wait_event(then, event, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)
         });
         ordered.and(result::event::destroy(event))
+    }
+}
+
+/// Fails if `stream` is being captured. A graph that somebody else owns could be replayed after its
+/// buffers are gone.
+///
+/// # Safety
+///
+/// `stream` is a live stream of the current context.
+#[inline]
+pub unsafe fn refuse_capture(stream: CUstream) -> Result<(), Error> {
+    // SAFETY: the caller vouches for the stream.
+    match unsafe { result::stream::is_capturing(stream) }? {
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+        _ => Err(Error::Capturing),
     }
 }
 

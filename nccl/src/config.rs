@@ -2,15 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_int};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use gpucomm_locate::Version;
 use nccl_sys::{Library, ncclConfig_t};
+use parking_lot::Mutex;
 
 use crate::Result;
 use crate::library::{c_int, c_string, require};
-use crate::native::lock;
 
 /// How NCCL spends streaming multiprocessors on communication.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -351,7 +350,7 @@ impl RawConfig {
 fn intern(setting: &'static str, text: &str) -> Result<&'static CStr> {
     static NAMES: Mutex<BTreeSet<&'static CStr>> = Mutex::new(BTreeSet::new());
     let text = c_string(setting, text)?;
-    let mut names = lock(&NAMES);
+    let mut names = NAMES.lock();
     if let Some(name) = names.get(text.as_c_str()) {
         return Ok(name);
     }

@@ -190,3 +190,15 @@ fn remedy(status: ncclResult_t) -> &'static str {
         _ => "set NCCL_DEBUG=WARN for details",
     }
 }
+
+#[inline]
+pub(crate) fn check_rank(operation: &'static str, rank: usize, size: usize) -> Result<usize> {
+    if rank >= size {
+        return Err(Error::Rank {
+            operation,
+            rank,
+            size,
+        });
+    }
+    Ok(rank)
+}

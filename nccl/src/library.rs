@@ -38,22 +38,22 @@ pub fn set_encryption_key(key: Option<&str>) -> Result<()> {
 
 /// Whether a call that NCCL accepted has finished.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Progress {
+pub(crate) enum Status {
     Done,
     /// A non-blocking communicator is still working on it, and may not have launched it yet.
-    Pending,
+    InProgress,
 }
 
 /// Checks the status of a call that may go on in the background.
 #[inline]
-pub(crate) fn progress(
+pub(crate) fn status_of(
     library: &Library,
     call: &'static str,
     status: ncclResult_t,
-) -> Result<Progress> {
+) -> Result<Status> {
     match status {
-        ncclResult_t::ncclSuccess => Ok(Progress::Done),
-        ncclResult_t::ncclInProgress => Ok(Progress::Pending),
+        ncclResult_t::ncclSuccess => Ok(Status::Done),
+        ncclResult_t::ncclInProgress => Ok(Status::InProgress),
         _ => Err(describe(library, call, status)),
     }
 }

@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use std::ffi::c_int;
+use std::ops::Range;
 
 use cudarc::driver::DriverError;
 
@@ -24,7 +25,7 @@ pub enum Error {
 
     /// A buffer cannot be used.
     #[error(transparent)]
-    Buffer(#[from] gpucomm_buffer::Error),
+    Buffer(gpucomm_buffer::Error),
 
     /// The CUDA driver refused a call.
     #[error("CUDA failed: {0}")]
@@ -293,6 +294,21 @@ pub enum Error {
     },
 }
 
+impl From<gpucomm_buffer::Error> for Error {
+    #[cold]
+    fn from(error: gpucomm_buffer::Error) -> Self {
+        use gpucomm_buffer::Error::{Capturing, Cuda, OutOfRange};
+        match error {
+            OutOfRange {
+                start, end, len, ..
+            } => Self::OutOfRange { start, end, len },
+            Capturing => Self::Capturing,
+            Cuda(error) => Self::Cuda(error),
+            error => Self::Buffer(error),
+        }
+    }
+}
+
 impl Error {
     /// The rank at fault, where the error names one.
     pub fn culprit(&self) -> Option<usize> {
@@ -355,4 +371,16 @@ pub(crate) fn check_pe(pe: usize, n_pes: usize) -> Result<c_int> {
         Ok(number) if pe < n_pes => Ok(number),
         _ => Err(Error::NoSuchPe { pe, n_pes }),
     }
+}
+
+#[inline]
+pub(crate) fn check_disjoint(
+    operation: &'static str,
+    a: &Range<u64>,
+    b: &Range<u64>,
+) -> Result<()> {
+    if a.start.max(b.start) < a.end.min(b.end) {
+        return Err(Error::Overlap { operation });
+    }
+    Ok(())
 }

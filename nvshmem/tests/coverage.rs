@@ -109,8 +109,8 @@ fn the_table_says_called_of_exactly_what_the_source_calls() {
         .iter()
         .map(|&(name, _)| name)
         .collect();
-    for file in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).unwrap() {
-        let source = fs::read_to_string(file.unwrap().path()).unwrap();
+    for file in glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/src/**/*.rs")).unwrap() {
+        let source = fs::read_to_string(file.unwrap()).unwrap();
         let code = source
             .lines()
             .filter(|line| !line.trim_start().starts_with("//"));

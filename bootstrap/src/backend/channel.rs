@@ -3,18 +3,26 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fmt,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::Duration,
 };
 
-use super::{Direction, Operation};
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+
 use crate::{
-    Error, Job, Result,
-    control::{Failure, Ledger, Meeting, Member, Session},
+    Error, Result,
+    control::{ChannelState, Failure, Joined, Member, Session, Update},
     environment::LONGEST_TIMEOUT,
     fingerprint::fingerprint,
-    process::{self, lock},
+    operation::{Direction, Operation},
+    process,
 };
+
+/// Plain data that ranks can [exchange](Channel::exchange).
+pub trait Value: Serialize + DeserializeOwned {}
+
+impl<T: Serialize + DeserializeOwned> Value for T {}
 
 /// Numbers the operations of a set of ranks, and tells each when another has failed.
 ///
@@ -24,7 +32,7 @@ use crate::{
 ///
 /// Dropping it announces how much this rank has issued, so drain the streams first.
 pub struct Channel {
-    pub(super) ledger: Arc<Ledger>,
+    pub(super) state: Arc<ChannelState>,
     session: Arc<Session>,
     rank: usize,
     checked: bool,
@@ -33,24 +41,22 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub(crate) fn new(session: Arc<Session>, ledger: Arc<Ledger>, rank: usize) -> Self {
+    pub(crate) fn new(session: Arc<Session>, state: Arc<ChannelState>, rank: usize) -> Self {
         Self {
             checked: session.checked,
-            ledger,
+            state,
             session,
             rank,
             children: Mutex::default(),
         }
     }
 
-    /// Opens a channel among all ranks of the job. Collective. Messages call it by `kind`.
-    pub fn open(job: &Job, kind: &'static str) -> Result<Self> {
-        let parent = job.channel();
-        parent.exchange(kind, &[])?;
-        parent.member().forget_cause();
-        let channel = parent.child(kind, parent.ledger.members.clone(), parent.rank);
-        tracing::debug!(rank = job.rank(), kind, "opened a channel");
-        Ok(channel)
+    /// Opens a channel among all members. Collective.
+    pub(crate) fn duplicate(&self, kind: &'static str) -> Result<Self> {
+        self.exchange(kind, &())?;
+        self.member().forget_cause();
+        tracing::debug!(rank = self.rank, kind, "opened a channel");
+        Ok(self.child(kind, self.state.members.clone(), self.rank))
     }
 
     /// Opens a channel among `members`, which are ranks of this channel in their new order, or
@@ -64,7 +70,7 @@ impl Channel {
             .collect::<Result<Vec<_>>>()?;
         let distinct = BTreeSet::from_iter(members).len() == members.len();
         match members.iter().position(|&rank| rank == self.rank) {
-            Some(rank) if distinct => Ok(Some(self.child(self.ledger.kind, ranks, rank))),
+            Some(rank) if distinct => Ok(Some(self.child(self.state.kind, ranks, rank))),
             None if members.is_empty() => Ok(None),
             _ => {
                 let problem = format!(
@@ -84,28 +90,26 @@ impl Channel {
         if rank >= size {
             return Err(Error::NoSuchRank { rank, size });
         }
-        let (session, _) = Session::start(Meeting::alone(false)?, 0, timeout.min(LONGEST_TIMEOUT))?;
-        let ledger = Ledger::new(1, "detached", (0..size).collect(), rank, false);
-        let ledger = session.member.open(ledger);
-        Ok(Self::new(session, ledger, rank))
+        let (session, _) =
+            Session::start(Joined::single_rank(false)?, 0, timeout.min(LONGEST_TIMEOUT))?;
+        let channel = ChannelState::new(1, "detached", (0..size).collect(), rank, false);
+        let channel = session.member.open(channel);
+        Ok(Self::new(session, channel, rank))
     }
 
     /// Every member derives the same id alone.
     fn child(&self, kind: &'static str, members: Vec<usize>, rank: usize) -> Self {
         let part = fingerprint(members.iter().map(|&rank| rank as u64));
-        let nth = *lock(&self.children)
+        let nth = *self
+            .children
+            .lock()
             .entry(part)
             .and_modify(|count| *count += 1)
             .or_default();
-        let id = fingerprint([self.ledger.id, part, nth].into_iter());
-        let ledger = Ledger::new(
-            id,
-            kind,
-            members,
-            self.ledger.own_rank,
-            self.ledger.attached,
-        );
-        Self::new(Arc::clone(&self.session), self.member().open(ledger), rank)
+        let id = fingerprint([self.state.id, part, nth].into_iter());
+        let channel =
+            ChannelState::new(id, kind, members, self.state.own_rank, self.state.attached);
+        Self::new(Arc::clone(&self.session), self.member().open(channel), rank)
     }
 
     /// This rank's number in the channel.
@@ -117,13 +121,13 @@ impl Channel {
     /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
-        self.ledger.members.len()
+        self.state.members.len()
     }
 
     /// A member's rank in the job, which is what messages call it.
     #[inline]
     pub fn job_rank(&self, rank: usize) -> Result<usize> {
-        match self.ledger.members.get(rank) {
+        match self.state.members.get(rank) {
             Some(&rank) => Ok(rank),
             None => Err(Error::NoSuchRank {
                 rank,
@@ -145,7 +149,7 @@ impl Channel {
 
     /// Whether the channel has no control plane.
     pub fn is_detached(&self) -> bool {
-        !self.ledger.attached
+        !self.state.attached
     }
 
     /// Fails after a fork or a failure.
@@ -161,13 +165,13 @@ impl Channel {
     /// Whether [`check`](Self::check) succeeds.
     #[inline]
     pub fn is_healthy(&self) -> bool {
-        !process::forked() && self.ledger.failure.get().is_none()
+        !process::forked() && self.state.failure.get().is_none()
     }
 
     #[cold]
     fn explain(&self) -> Result<()> {
         process::refuse_fork()?;
-        let failure = self.ledger.failure.get();
+        let failure = self.state.failure.get();
         failure.map_or(Ok(()), |failure| Err(failure.clone().into()))
     }
 
@@ -179,7 +183,7 @@ impl Channel {
             return self.gather(operation, &[]).map(drop);
         }
         self.check()?;
-        let issued = self.ledger.issue(&mut self.ledger.book(), operation);
+        let issued = self.state.lock().counts.collective(operation);
         issued.map(drop).map_err(|failure| self.abandon(failure))
     }
 
@@ -194,12 +198,32 @@ impl Channel {
     ) -> Result<()> {
         self.check()?;
         self.job_rank(peer)?;
-        let checked = self.checked && self.size() > 1;
-        let issued = self.ledger.transfer(operation, peer, direction, checked);
-        if checked {
+        let mut locked = self.state.lock();
+        let index = locked
+            .counts
+            .transfer(operation, peer, direction, |traffic| {
+                let counter = match direction {
+                    Direction::Send => &mut traffic.sent,
+                    Direction::Receive => &mut traffic.received,
+                };
+                *counter += 1;
+                *counter
+            });
+        if let Ok(index) = index
+            && self.checked
+            && self.size() > 1
+        {
+            let (peer, call) = (self.state.members[peer], operation.into());
+            locked.outbox.push(Update::Transfer {
+                peer,
+                direction,
+                index,
+                call,
+            });
             self.member().wake();
         }
-        issued.map_err(|failure| self.abandon(failure))
+        drop(locked);
+        index.map(drop).map_err(|failure| self.abandon(failure))
     }
 
     /// Records that `operation.count` one-sided signals are about to be sent or waited for. It
@@ -212,19 +236,31 @@ impl Channel {
     ) -> Result<()> {
         self.check()?;
         self.job_rank(peer)?;
-        let issued = self.ledger.signals(operation, peer, direction);
+        let issued = self
+            .state
+            .lock()
+            .counts
+            .transfer(operation, peer, direction, |traffic| match direction {
+                Direction::Send => traffic.signalled += operation.count as u64,
+                Direction::Receive => traffic.awaited += operation.count as u64,
+            });
         issued.map_err(|failure| self.abandon(failure))
     }
 
     /// Gives every member the values of all, in rank order. Collective and blocking.
-    pub fn exchange(&self, label: &'static str, value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.gather(Operation::named(label), value)
+    pub fn exchange<T: Value>(&self, label: &'static str, value: &T) -> Result<Vec<T>> {
+        let bytes = postcard::to_stdvec(value).expect("values are plain data");
+        let all = self.gather(Operation::named(label), &bytes)?;
+        let decode = |(bytes, &rank): (&Vec<u8>, _)| {
+            let malformed = |_| Failure::rank(rank, format!("is out of step in {label}"));
+            Ok(postcard::from_bytes(bytes).map_err(malformed)?)
+        };
+        all.iter().zip(&self.state.members).map(decode).collect()
     }
 
     /// Whether every member votes yes. Collective and blocking.
     pub fn all_agree(&self, label: &'static str, vote: bool) -> Result<bool> {
-        let votes = self.exchange(label, &[vote.into()])?;
-        Ok(votes.iter().all(|vote| vote == &[1]))
+        Ok(!self.exchange(label, &vote)?.contains(&false))
     }
 
     pub(crate) fn gather(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -234,35 +270,37 @@ impl Channel {
                 what: operation.name,
             });
         }
-        let ledger = &*self.ledger;
-        let number = ledger
+        let channel = &*self.state;
+        let number = channel
             .contribute(operation, value)
             .map_err(|failure| self.abandon(failure))?;
         self.member().wake();
         let _waiting = self.member().waiting(operation.name);
-        let wait = ledger
-            .changed
-            .wait_timeout_while(ledger.book(), self.timeout(), |book| {
-                book.exchanges[&number].result.is_none() && ledger.failure.get().is_none()
-            });
-        let (mut book, _) = wait.unwrap_or_else(PoisonError::into_inner);
+        let mut locked = channel.lock();
+        channel.changed.wait_while_for(
+            &mut locked,
+            |locked| locked.exchanges[&number].result.is_none() && channel.failure.get().is_none(),
+            self.timeout(),
+        );
         // A result counts even if a failure has followed it. Without one, the contribution stays,
         // or a new hub would think that this rank had skipped the exchange.
-        let result = book
+        let result = locked
             .exchanges
             .get_mut(&number)
             .and_then(|exchange| exchange.result.take());
         if result.is_some() {
-            book.exchanges.remove(&number);
+            locked.exchanges.remove(&number);
         }
-        drop(book);
+        drop(locked);
         match result {
             Some(Ok(values)) => Ok(values.into_iter().map(|value| value.into_vec()).collect()),
             Some(Err(excess)) => Err(Error::TooLarge {
                 bytes: excess.bytes,
                 limit: excess.limit,
             }),
-            None => Err(self.member().expire(ledger, operation.name, self.timeout())),
+            None => Err(self
+                .member()
+                .expire(channel, operation.name, self.timeout())),
         }
     }
 
@@ -270,7 +308,7 @@ impl Channel {
     pub fn fail(&self, reason: &str) {
         if !process::forked() {
             self.abandon(Failure::rank(
-                self.ledger.own_rank,
+                self.state.own_rank,
                 format!("failed: {reason}"),
             ));
         }
@@ -284,27 +322,27 @@ impl Channel {
         }
         if std::thread::panicking() {
             self.member()
-                .give_up(Failure::rank(self.ledger.own_rank, "panicked"));
+                .give_up(Failure::rank(self.state.own_rank, "panicked"));
         }
-        self.member().close(&self.ledger, true);
+        self.member().close(&self.state, true);
     }
 
     /// Runs `callback` once when the channel fails, or now if it has, on a thread that may block.
     /// Dropping the channel drops a callback that has not started, and waits for none that has.
     pub fn on_failure(&self, callback: impl Fn(&Error) + Send + Sync + 'static) {
         if !process::forked() {
-            self.member().on_failure(&self.ledger, Arc::new(callback));
+            self.member().on_failure(&self.state, Arc::new(callback));
         }
     }
 
     /// Prints `error`, tells the other ranks and ends the process with status 1.
     pub fn exit(&self, error: &Error) -> ! {
-        self.member().exit(self.ledger.own_rank, error, None)
+        self.member().exit(self.state.own_rank, error, None)
     }
 
     #[cold]
     fn abandon(&self, failure: Failure) -> Error {
-        self.member().fail_channel(&self.ledger, failure)
+        self.member().fail_channel(&self.state, failure)
     }
 
     pub(crate) fn session(&self) -> &Session {
@@ -320,7 +358,7 @@ impl Drop for Channel {
     fn drop(&mut self) {
         if !process::forked() {
             self.leave();
-            self.member().forget(&self.ledger);
+            self.member().forget(&self.state);
         }
     }
 }
@@ -328,7 +366,7 @@ impl Drop for Channel {
 impl fmt::Debug for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Channel")
-            .field("kind", &self.ledger.kind)
+            .field("kind", &self.state.kind)
             .field("rank", &self.rank)
             .field("size", &self.size())
             .finish_non_exhaustive()

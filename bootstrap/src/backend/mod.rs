@@ -1,19 +1,22 @@
 //! What the `nccl` and `nvshmem` crates build on. Not part of the stable interface.
 
 mod channel;
-mod operation;
 mod teardown;
 mod wait;
 
 use std::time::Duration;
 
-pub use channel::Channel;
-pub use operation::{Direction, Operation};
-pub use teardown::{Pending, Waited, wait_in_drop};
+pub use channel::{Channel, Value};
+pub use teardown::{LateWait, Waited, wait_in_drop};
 pub use wait::{Guard, Launching};
 
 use crate::{Result, environment::Environment};
-pub use crate::{control::Ending, device::require_driver, process::forked};
+pub use crate::{
+    device::require_driver,
+    operation::{Direction, Operation},
+    process::{Ending, extend_environment, forked, tell_user},
+    ranks::by_majority,
+};
 
 /// The timeout that `GPUCOMM_TIMEOUT` sets, or the default.
 pub fn default_timeout() -> Result<Duration> {

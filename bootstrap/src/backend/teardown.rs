@@ -5,16 +5,15 @@
 //! rest to the process's exit, whose status tells a rank that has failed from one that has finished.
 
 use std::{
-    sync::{Mutex, mpsc},
+    sync::mpsc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
+
 use super::Channel;
-use crate::{
-    control::{Ending, exit},
-    process::{self, lock},
-};
+use crate::process::{self, Ending};
 
 /// How long a drop waits.
 const PATIENCE: Duration = Duration::from_millis(1500);
@@ -47,14 +46,14 @@ pub enum Waited<T> {
     /// The wait ended in time.
     Done(T),
     /// It goes on.
-    Late(Pending<T>),
+    Late(LateWait<T>),
 }
 
 /// A wait that has outlasted its drop. Dropping this does not stop it.
 #[derive(Debug)]
-pub struct Pending<T>(JoinHandle<Option<T>>);
+pub struct LateWait<T>(JoinHandle<Option<T>>);
 
-impl<T> Pending<T> {
+impl<T> LateWait<T> {
     /// Blocks until the wait has ended. `None` if it panicked.
     pub fn join(self) -> Option<T> {
         self.0.join().ok().flatten()
@@ -80,15 +79,15 @@ pub fn wait_in_drop<T: Send + 'static>(
     else {
         return Waited::Done(wait());
     };
-    let (_, patience) = lock(&IMPATIENCE).streak(Instant::now());
+    let (_, patience) = IMPATIENCE.lock().streak(Instant::now());
     match receiver.recv_timeout(patience) {
         Ok(result) => {
-            Pending(thread).join();
+            LateWait(thread).join();
             Waited::Done(result)
         }
         Err(_) => {
-            lock(&IMPATIENCE).give_up(Instant::now());
-            Waited::Late(Pending(thread))
+            IMPATIENCE.lock().give_up(Instant::now());
+            Waited::Late(LateWait(thread))
         }
     }
 }
@@ -100,7 +99,7 @@ impl Channel {
     /// in this rank's name. A later call replaces `finish`.
     pub fn finish_at_exit(&self, finish: impl FnOnce() -> Ending + Send + 'static) {
         if !process::forked() {
-            exit::defer(&self.ledger, Box::new(finish));
+            self.state.finish_at_exit(Box::new(finish));
         }
     }
 }

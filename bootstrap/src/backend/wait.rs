@@ -38,13 +38,13 @@ impl Channel {
                 .get_or_insert_with(|| (Instant::now(), Backoff::up_to(Duration::from_millis(1))));
             match started.elapsed() {
                 waited if waited >= timeout => {
-                    return Err(self.member().expire(&self.ledger, what, timeout).into());
+                    return Err(self.member().expire(&self.state, what, timeout).into());
                 }
                 waited if waited < SPIN / 32 => std::hint::spin_loop(),
                 waited if waited < SPIN => thread::yield_now(),
                 waited => {
-                    if waited >= SUSPICIOUS && self.ledger.expects_signals.load(Relaxed) {
-                        self.member().warn_of_departed(&self.ledger, what);
+                    if waited >= SUSPICIOUS && self.state.expects_signals.load(Relaxed) {
+                        self.member().warn_of_departed(&self.state, what);
                     }
                     waiting.get_or_insert_with(|| self.member().waiting(what));
                     thread::sleep(backoff.pause());
@@ -57,13 +57,13 @@ impl Channel {
     /// of the members that have left.
     #[inline]
     pub fn expect_signals(&self) {
-        self.ledger.expects_signals.store(true, Relaxed);
+        self.state.expects_signals.store(true, Relaxed);
     }
 
     /// Marks a C call that cannot be interrupted. If the guard is still held 2 s after the channel
     /// has failed or the deadline has passed, the process prints why and exits.
     pub fn uninterruptible(&self, what: &'static str) -> Guard<'_> {
-        let ticket = (!process::forked()).then(|| self.ledger.book().hold(what));
+        let ticket = (!process::forked()).then(|| self.state.lock().blocking.start(what));
         Guard {
             channel: self,
             ticket,
@@ -74,7 +74,7 @@ impl Channel {
     /// last. It takes no lock, so the caller must hold one that keeps this channel's launches apart.
     #[inline]
     pub fn launching(&self) -> Launching<'_> {
-        let launching = Launching(&self.ledger.launches);
+        let launching = Launching(&self.state.launches);
         launching.count();
         launching
     }
@@ -93,7 +93,7 @@ impl Drop for Guard<'_> {
         if let Some(ticket) = self.ticket
             && !process::forked()
         {
-            self.channel.ledger.book().release(ticket);
+            self.channel.state.lock().blocking.stop(ticket);
         }
     }
 }

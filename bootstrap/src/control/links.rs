@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::net::{Connection, Frame};
 
 /// A connection to a rank.
-pub(super) struct Link {
+pub(crate) struct Link {
     pub connection: Connection,
     /// The time since the rank was last heard.
     pub silence: Duration,
@@ -34,7 +34,7 @@ impl Link {
 
 /// Links, found by rank or by the token of an event.
 #[derive(Default)]
-pub(super) struct Links {
+pub(crate) struct Links {
     by_rank: HashMap<usize, Link>,
     by_token: HashMap<Token, usize>,
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::Failure;
-use crate::backend::{Direction, Operation};
+use crate::operation::{Direction, Operation};
 
 pub(crate) type ChannelId = u64;
 
@@ -18,6 +18,9 @@ pub(crate) const VALUE_LIMIT: usize = 1 << 20;
 
 /// The limit for the values of all ranks together.
 pub(crate) const TOTAL_LIMIT: usize = 64 << 20;
+
+/// How long members have to send their histories.
+pub(crate) const INQUIRY: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ToHub {

@@ -3,15 +3,17 @@
 use std::{
     mem,
     net::SocketAddr,
-    sync::{Arc, PoisonError},
+    sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 use super::{
-    Applicant, Failure, JOB_CHANNEL, Ledger, Meeting, Member, Venue,
-    driver::{Driver, FAREWELL, WAKE},
-    exit,
+    ChannelState, Failure, Joined, Participant, Side,
+    control_loop::{ControlLoop, WAKE},
+    member::{FAREWELL, Member},
+    message::JOB_CHANNEL,
+    rendezvous,
 };
 use crate::{
     Error, Result,
@@ -29,41 +31,41 @@ pub(crate) struct Session {
     scope: Scope,
     addresses: Vec<SocketAddr>,
     credentials: Credentials,
-    driver: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Session {
-    /// Starts the driver, with the job's own channel already open: others may use it at once.
+    /// Starts the control loop, with the job's own channel already open: others may use it at once.
     pub fn start(
-        meeting: Meeting,
+        joined: Joined,
         rank: usize,
         timeout: Duration,
-    ) -> Result<(Arc<Self>, Arc<Ledger>)> {
-        let Meeting {
+    ) -> Result<(Arc<Self>, Arc<ChannelState>)> {
+        let Joined {
             checked,
             scope,
-            wiring,
+            sockets,
             ..
-        } = meeting;
-        let (addresses, credentials) = (wiring.standbys.clone(), wiring.credentials.clone());
+        } = joined;
+        let (addresses, credentials) = (sockets.standbys.clone(), sockets.credentials.clone());
         let size = addresses.len();
         let waker =
-            mio::Waker::new(wiring.poll.registry(), WAKE).map_err(Error::io("create a waker"))?;
+            mio::Waker::new(sockets.poll.registry(), WAKE).map_err(Error::io("create a waker"))?;
         let member = Arc::new(Member::new(rank, size, timeout, waker));
-        let ledger = member.open(Ledger::new(
+        let channel = member.open(ChannelState::new(
             JOB_CHANNEL,
             "job",
             (0..size).collect(),
             rank,
             true,
         ));
-        let driver = Driver::new(Arc::clone(&member), wiring);
-        let driver = thread::Builder::new()
+        let control_loop = ControlLoop::new(Arc::clone(&member), sockets);
+        let thread = thread::Builder::new()
             .name("gpucomm-control".into())
-            .spawn(|| driver.run());
-        let driver = Some(driver.map_err(Error::io("start the control thread"))?);
+            .spawn(|| control_loop.run());
+        let thread = Some(thread.map_err(Error::io("start the control thread"))?);
 
-        exit::enrol(&member);
+        member.leave_at_exit();
         Ok((
             Arc::new(Self {
                 member,
@@ -71,22 +73,22 @@ impl Session {
                 scope,
                 addresses,
                 credentials,
-                driver,
+                thread,
             }),
-            ledger,
+            channel,
         ))
     }
 
     /// Agrees on who is left, and meets them anew. Gives their ranks in this job, and this
     /// rank's place among them.
-    pub fn regroup(&self) -> Result<(Vec<usize>, usize, Meeting)> {
+    pub fn regroup(&self) -> Result<(Vec<usize>, usize, Joined)> {
         let member = &self.member;
         let excluded = Error::Excluded { rank: member.rank };
         if member.state().excluded.contains(&member.rank) {
             return Err(excluded);
         }
         if member.size == 1 {
-            return Ok((vec![0], 0, Meeting::alone(self.checked)?));
+            return Ok((vec![0], 0, Joined::single_rank(self.checked)?));
         }
         let cannot_listen = || Error::io("listen for the surviving ranks");
         let listener = net::listen(self.scope, 0, false).map_err(cannot_listen())?;
@@ -95,14 +97,16 @@ impl Session {
 
         // The hub decides within one timeout, but it may first have to be replaced.
         let patience = 2 * member.timeout + REUNION;
-        let wait = member
-            .changed
-            .wait_timeout_while(member.state(), patience, |state| {
+        let mut state = member.state();
+        let wait = member.changed.wait_while_for(
+            &mut state,
+            |state| {
                 state.regrouped.is_none()
                     && !state.finished
                     && !state.excluded.contains(&member.rank)
-            });
-        let (mut state, wait) = wait.unwrap_or_else(PoisonError::into_inner);
+            },
+            patience,
+        );
         if wait.timed_out() {
             return Err(Failure::rank(state.hub, "did not say who survives").into());
         }
@@ -115,37 +119,37 @@ impl Session {
             .filter(|_| valid)
             .ok_or(excluded)?;
 
-        let venue = match rank {
-            0 => Venue::Host(listener, own_address.to_string()),
+        let side = match rank {
+            0 => Side::Server(listener, own_address.to_string()),
             _ => {
                 let host = self.addresses[ranks[0]].ip().to_string();
-                Venue::Guest(vec![Endpoint { host, port }], self.scope)
+                Side::Client(vec![Endpoint { host, port }], self.scope)
             }
         };
         let (size, checked, started) = (ranks.len(), self.checked, Instant::now());
-        let applicant = Applicant {
+        let participant = Participant {
             rank,
             size,
             checked,
             started,
             timeout: REUNION,
         };
-        let meeting = Meeting::hold(applicant, venue, &self.credentials)?;
-        Ok((ranks, rank, meeting))
+        let joined = rendezvous(participant, side, &self.credentials)?;
+        Ok((ranks, rank, joined))
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let Some(driver) = self.driver.take() else {
+        let Some(thread) = self.thread.take() else {
             return;
         };
         if process::forked() {
             // The thread does not exist here, and the locks may be held.
-            return mem::forget(driver);
+            return mem::forget(thread);
         }
         self.member.leave(FAREWELL);
-        let _ = driver.join();
+        let _ = thread.join();
         tracing::debug!(rank = self.member.rank, "left the job");
     }
 }

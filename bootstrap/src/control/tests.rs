@@ -6,13 +6,15 @@ use fastrand::Rng;
 use serde_bytes::ByteBuf;
 
 use super::{
-    Call, Failure,
+    Failure,
     hub::Hub,
-    message::{Departure, Progress, Record, Step, ToHub, ToMember, TooLarge, Traffic, Update},
+    message::{
+        Call, Departure, Progress, Record, Step, ToHub, ToMember, TooLarge, Traffic, Update,
+    },
 };
 use crate::{
-    backend::Direction,
     net::{Frame, Hello},
+    operation::Direction,
 };
 
 const SIZE: usize = 3;

@@ -5,7 +5,7 @@ use std::{io, net::TcpListener, ops::Range};
 use super::slurm;
 use crate::{
     Error, Placement, Result,
-    control::{Applicant, Meeting, Venue},
+    control::{Joined, Participant, Side, rendezvous},
     environment::Environment,
     fingerprint::fingerprint,
     net::{self, Credentials, Endpoint, Scope},
@@ -118,7 +118,7 @@ impl Fixed {
         }
     }
 
-    pub fn meet(self, placement: &Placement, applicant: Applicant) -> Result<Meeting> {
+    pub fn meet(self, placement: &Placement, participant: Participant) -> Result<Joined> {
         let endpoint = |host: &str, port| Endpoint {
             host: host.into(),
             port,
@@ -129,15 +129,15 @@ impl Fixed {
             None if placement.is_on_one_host() => (Scope::LOCAL, "127.0.0.1".into()),
             None => (Scope::Network, self.host.clone()),
         };
-        let venue = if applicant.rank == 0 {
+        let side = if participant.rank == 0 {
             let listen = |&port| Ok((net::listen(scope, port, self.reserved)?, port));
             let attempts = self.ports.iter().map(listen);
             let (listener, port) = first_success(attempts).map_err(Error::io(format!(
                 "listen at {named} (GPUCOMM_ROOT=HOST:PORT chooses another address)"
             )))?;
-            Venue::Host(listener, endpoint(&host, port).to_string())
+            Side::Server(listener, endpoint(&host, port).to_string())
         } else {
-            Venue::Guest(
+            Side::Client(
                 self.ports
                     .iter()
                     .map(|&port| endpoint(&host, port))
@@ -145,7 +145,7 @@ impl Fixed {
                 scope,
             )
         };
-        Meeting::hold(applicant, venue, &self.credentials)
+        rendezvous(participant, side, &self.credentials)
     }
 }
 
@@ -175,9 +175,9 @@ pub(super) fn master_endpoint(env: &Environment) -> Result<Endpoint> {
 pub(super) fn meet_at_listener(
     listener: TcpListener,
     token: String,
-    applicant: Applicant,
-) -> Result<Meeting> {
-    if applicant.rank != 0 {
+    participant: Participant,
+) -> Result<Joined> {
+    if participant.rank != 0 {
         return Err(Error::setting(
             "listener",
             "is for rank 0; the other ranks pass its address as root",
@@ -193,5 +193,5 @@ pub(super) fn meet_at_listener(
         name: UNNAMED.into(),
         token,
     };
-    Meeting::hold(applicant, Venue::Host(listener, address), &credentials)
+    rendezvous(participant, Side::Server(listener, address), &credentials)
 }

@@ -15,8 +15,10 @@ use std::{
 
 use socket2::{Socket, Type};
 
-use super::invitation::Courier;
-use crate::{Error, Placement, Result, control::Applicant, environment::Environment, process};
+use super::store::Store;
+use crate::{
+    Error, Placement, Result, control::Participant, environment::Environment, net, process,
+};
 
 const KEY: &str = "gpucomm-root";
 const LONGEST_LINE: usize = 4096;
@@ -38,8 +40,12 @@ impl Pmi {
         })
     }
 
-    fn converse(&self, text: Option<String>, applicant: Applicant) -> io::Result<Result<String>> {
-        let deadline = applicant.deadline();
+    fn converse(
+        &self,
+        text: Option<String>,
+        participant: Participant,
+    ) -> io::Result<Result<String>> {
+        let deadline = participant.deadline();
         let client = Client::adopt(self.fd)?;
         client.ask("cmd=init pmi_version=1 pmi_subversion=1", deadline)?;
         let client = USED.get_or_init(|| {
@@ -57,7 +63,7 @@ impl Pmi {
         }
 
         // A value shows only after a barrier, and a barrier does not say who is missing.
-        let mut roll = RollCall::join(&space, applicant.rank, applicant.size);
+        let mut roll = RollCall::join(&space, participant.rank, participant.size);
         client.send("cmd=barrier_in")?;
         let mut pause = Duration::from_millis(100);
         while !client.is_readable(deadline.min(Instant::now() + pause))? {
@@ -68,8 +74,8 @@ impl Pmi {
                 } else {
                     "or some of them: PMI shows no rank on another host"
                 };
-                let address = format!("the launcher's PMI barrier on {}", process::host_name());
-                return Ok(Err(applicant.timed_out(
+                let address = format!("the launcher's PMI barrier on {}", net::host_name());
+                return Ok(Err(participant.timed_out(
                     roll.absent.into_iter().collect(),
                     address,
                     detail,
@@ -89,9 +95,9 @@ impl Pmi {
     }
 }
 
-impl Courier for Pmi {
-    fn deliver(&self, text: Option<String>, applicant: Applicant) -> Result<String> {
-        self.converse(text, applicant)
+impl Store for Pmi {
+    fn share(&self, text: Option<String>, participant: Participant) -> Result<String> {
+        self.converse(text, participant)
             .map_err(|error| Error::Launcher {
                 channel: "PMI",
                 problem: format!(

@@ -15,8 +15,13 @@ use std::{
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
-use super::{ancestry, invitation::Courier};
-use crate::{Error, Result, control::Applicant, net::Backoff, process};
+use super::{ancestry, store::Store};
+use crate::{
+    Error, Result,
+    control::Participant,
+    net::{self, Backoff},
+    process,
+};
 
 const SONAME: &str = "libpmix.so.2";
 const KEY: &CStr = c"gpucomm.root";
@@ -159,16 +164,16 @@ impl Pmix {
     }
 }
 
-impl Courier for Pmix {
-    fn deliver(&self, text: Option<String>, applicant: Applicant) -> Result<String> {
-        let (pmix, deadline) = (*self, applicant.deadline());
+impl Store for Pmix {
+    fn share(&self, text: Option<String>, participant: Participant) -> Result<String> {
+        let (pmix, deadline) = (*self, participant.deadline());
         match within(deadline, move || pmix.converse(text, deadline))? {
             Some(Ok(Some(text))) => Ok(text),
             Some(Err(error)) => Err(error),
-            _ if applicant.rank == 0 => Err(failed("the launcher does not answer".into())),
+            _ if participant.rank == 0 => Err(failed("the launcher does not answer".into())),
             _ => {
-                let address = format!("the launcher's PMIx server on {}", process::host_name());
-                Err(applicant.timed_out(vec![0], address, "it posted no address"))
+                let address = format!("the launcher's PMIx server on {}", net::host_name());
+                Err(participant.timed_out(vec![0], address, "it posted no address"))
             }
         }
     }

@@ -7,10 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{fixed, invitation::Courier};
+use super::{fixed, store::Store};
 use crate::{
     Error, Placement, Result,
-    control::Applicant,
+    control::Participant,
     environment::Environment,
     net::{Backoff, Endpoint},
 };
@@ -78,8 +78,12 @@ impl TorchStore {
     }
 
     /// Gives `None` if rank 0 posts nothing in time.
-    fn converse(&self, text: Option<String>, applicant: Applicant) -> io::Result<Option<String>> {
-        let deadline = applicant.deadline();
+    fn converse(
+        &self,
+        text: Option<String>,
+        participant: Participant,
+    ) -> io::Result<Option<String>> {
+        let deadline = participant.deadline();
         let mut client = Client {
             stream: self.connect(deadline)?,
             deadline,
@@ -88,7 +92,7 @@ impl TorchStore {
         client.send(Query::Validate, &[&MAGIC.to_ne_bytes()])?;
 
         // A worker may be a script that runs several programs in turn.
-        let counter = sized(&format!("{}/programs/{}", self.prefix, applicant.rank));
+        let counter = sized(&format!("{}/programs/{}", self.prefix, participant.rank));
         client.send(Query::Add, &[&counter, &1i64.to_ne_bytes()])?;
         let key = sized(&format!(
             "{}/root/{}",
@@ -115,17 +119,17 @@ impl TorchStore {
     }
 }
 
-impl Courier for TorchStore {
-    fn deliver(&self, text: Option<String>, applicant: Applicant) -> Result<String> {
+impl Store for TorchStore {
+    fn share(&self, text: Option<String>, participant: Participant) -> Result<String> {
         let address = format!("torchrun's store ({})", self.endpoint);
-        let text = self.converse(text, applicant).map_err(|error| Error::Launcher {
+        let text = self.converse(text, participant).map_err(|error| Error::Launcher {
             channel: "torchrun's store",
             problem: format!(
                 "{}: {error}. It needs PyTorch 2.2 or later; GPUCOMM_ROOT=HOST:PORT works without it",
                 self.endpoint
             ),
         })?;
-        text.ok_or_else(|| applicant.timed_out(vec![0], address, "it posted no address"))
+        text.ok_or_else(|| participant.timed_out(vec![0], address, "it posted no address"))
     }
 }
 

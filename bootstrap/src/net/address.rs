@@ -143,6 +143,11 @@ fn bind(scope: Scope, port: u16, reserved: bool) -> io::Result<Socket> {
     }
 }
 
+pub(crate) fn host_name() -> String {
+    let system = rustix::system::uname();
+    system.nodename().to_string_lossy().into_owned()
+}
+
 /// The addresses under which other hosts may reach this one, on all interfaces or on those in the
 /// comma-separated `interfaces`.
 pub(crate) fn reachable_addresses(interfaces: Option<&str>) -> Result<Vec<IpAddr>> {

@@ -3,9 +3,9 @@
 mod address;
 mod connection;
 mod dial;
-mod door;
+mod listener;
 
-pub(crate) use address::{Endpoint, Reservation, Scope, listen, reachable_addresses};
+pub(crate) use address::{Endpoint, Reservation, Scope, host_name, listen, reachable_addresses};
 pub(crate) use connection::{Connection, Frame};
 pub(crate) use dial::{Backoff, dial};
-pub(crate) use door::{Credentials, Door, Greeting, Hello};
+pub(crate) use listener::{Credentials, Greeting, Hello, Listener};

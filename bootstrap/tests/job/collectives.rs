@@ -49,7 +49,7 @@ fn bad_arguments_leave_the_job_usable() {
                 ..
             })
         ));
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         assert!(
             channel
                 .begin_transfer(ALL_REDUCE, 2, Direction::Send)
@@ -97,7 +97,7 @@ fn the_longest_timeout_overflows_nothing() {
 #[test]
 fn channels_exchange_side_by_side_from_several_threads() {
     on_ranks(4, |job| {
-        let world = Channel::open(&job, "test").unwrap();
+        let world = job.open_channel("test").unwrap();
         let members = [job.rank() % 2 + 2, job.rank() % 2];
         let halves = [(); 2].map(|()| world.split(&members).unwrap().unwrap());
         assert_eq!(
@@ -122,17 +122,17 @@ fn channels_exchange_side_by_side_from_several_threads() {
 #[test]
 fn a_split_that_some_ranks_skip_does_not_upset_the_next() {
     on_ranks(3, |job| {
-        let world = Channel::open(&job, "test").unwrap();
+        let world = job.open_channel("test").unwrap();
         if job.rank() > 0 {
             world
                 .split(&[1, 2])
                 .unwrap()
                 .unwrap()
-                .exchange("pair", &[])
+                .exchange("pair", &())
                 .unwrap();
         }
         let all = world.split(&[0, 1, 2]).unwrap().unwrap();
-        assert_eq!(all.exchange("all", &[]).unwrap().len(), 3);
+        assert_eq!(all.exchange("all", &()).unwrap().len(), 3);
     });
 }
 
@@ -140,7 +140,7 @@ fn a_split_that_some_ranks_skip_does_not_upset_the_next() {
 fn a_detached_channel_has_deadlines_but_no_exchange() {
     let channel = Channel::detached(1, 2, std::time::Duration::from_millis(10)).unwrap();
     assert!(matches!(
-        channel.exchange("split", &[]),
+        channel.exchange("split", &()),
         Err(Error::Detached { .. })
     ));
     channel.begin(ALL_REDUCE).unwrap();
@@ -156,7 +156,7 @@ fn jobs_and_channels_leak_no_thread_or_descriptor() {
         let before = census();
         for _ in 0..100 {
             let job = Job::from_env().unwrap();
-            let channel = Channel::open(&job, "test").unwrap();
+            let channel = job.open_channel("test").unwrap();
             channel.on_failure(|error| panic!("{error}"));
             channel.begin(ALL_REDUCE).unwrap();
         }

@@ -30,7 +30,7 @@ fn time_out(job: &Job, channel: &Channel, waiter: usize) -> Error {
 fn a_timeout_tells_all_who_is_behind_and_what_each_did_last() {
     for slow in [0, 2] {
         on_ranks(3, |job| {
-            let channel = Channel::open(&job, "test").unwrap();
+            let channel = job.open_channel("test").unwrap();
             for _ in 0..if job.rank() == slow { 411 } else { 412 } {
                 channel.begin(ALL_REDUCE).unwrap();
             }
@@ -52,7 +52,7 @@ fn a_timeout_tells_all_who_is_behind_and_what_each_did_last() {
 #[test]
 fn a_timeout_finds_a_mismatch_that_was_not_checked() {
     on_ranks(3, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel
             .begin(Operation {
                 count: 1024 - job.rank() / 2,
@@ -70,7 +70,7 @@ fn a_timeout_finds_a_mismatch_that_was_not_checked() {
 #[test]
 fn a_timeout_blames_the_end_of_a_chain_of_transfers() {
     on_ranks(3, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         if job.rank() < 2 {
             channel
                 .begin_transfer(ALL_REDUCE, job.rank() + 1, Direction::Receive)
@@ -87,13 +87,13 @@ fn a_timeout_blames_the_end_of_a_chain_of_transfers() {
 #[test]
 fn a_timeout_says_when_the_rank_behind_waits_elsewhere() {
     on_ranks_with(2, impatient, |job| {
-        let [first, second] = [(); 2].map(|()| Channel::open(&job, "test").unwrap());
+        let [first, second] = [(); 2].map(|()| job.open_channel("test").unwrap());
         if job.rank() == 0 {
             let is_over = || Ok::<_, Error>((!first.is_healthy()).then_some(()));
             second.wait("a signal", Some(PATIENT), is_over).unwrap();
         } else {
             let hint = "rank 0 itself waits in a signal, perhaps for rank 1";
-            assert_blames(first.exchange("finalize", &[]), 0, hint);
+            assert_blames(first.exchange("finalize", &()), 0, hint);
         }
     });
 }
@@ -101,7 +101,7 @@ fn a_timeout_says_when_the_rank_behind_waits_elsewhere() {
 #[test]
 fn a_timeout_blames_nobody_when_all_are_level() {
     on_ranks(2, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel.begin(ALL_REDUCE).unwrap();
         assert_eq!(time_out(&job, &channel, 0).culprit(), None);
     });
@@ -110,7 +110,7 @@ fn a_timeout_blames_nobody_when_all_are_level() {
 #[test]
 fn a_stall_is_found_while_no_rank_is_in_a_wait_of_ours() {
     on_ranks_with(2, impatient, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         let (sender, receiver) = mpsc::channel();
         channel.on_failure(move |error| sender.send(error.clone()).unwrap());
         if job.rank() == 0 {
@@ -123,7 +123,7 @@ fn a_stall_is_found_while_no_rank_is_in_a_wait_of_ours() {
 #[test]
 fn neither_lagging_nor_resting_together_is_a_stall() {
     on_ranks_with(2, impatient, |job| {
-        let [lagging, resting] = [(); 2].map(|()| Channel::open(&job, "test").unwrap());
+        let [lagging, resting] = [(); 2].map(|()| job.open_channel("test").unwrap());
         resting.begin(ALL_REDUCE).unwrap();
         (0..30)
             .filter(|_| job.rank() == 0)
@@ -144,7 +144,7 @@ fn survivors_go_on_without_a_stalled_rank_which_is_then_told_so() {
     for slow in [0, 2] {
         let regrouped = Barrier::new(3);
         on_ranks(3, |job| {
-            let channel = Channel::open(&job, "test").unwrap();
+            let channel = job.open_channel("test").unwrap();
             if job.rank() != slow {
                 channel.begin(ALL_REDUCE).unwrap();
             }
@@ -165,7 +165,7 @@ fn survivors_go_on_without_a_stalled_rank_which_is_then_told_so() {
 fn a_call_that_cannot_be_interrupted_ends_the_process_with_the_report() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         drop(channel.uninterruptible("an_earlier_call"));
         if job.rank() == 0 {
             channel.begin(ALL_REDUCE).unwrap();
@@ -187,7 +187,7 @@ fn a_call_that_cannot_be_interrupted_ends_the_process_with_the_report() {
 fn a_stuck_launch_ends_the_process_but_many_short_ones_do_not() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel.begin(ALL_REDUCE).unwrap();
         channel.fail("a test");
         for _ in 0..60 {

@@ -2,7 +2,7 @@
 
 use std::{env, mem, process, thread, time::Duration};
 
-use gpucomm_bootstrap::{Error, Job, backend::Channel};
+use gpucomm_bootstrap::{Error, Job};
 
 use crate::support::*;
 
@@ -25,7 +25,7 @@ fn settle(job: &Job, culprit: usize) {
 fn a_killed_rank_is_named_and_the_survivors_go_on() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         settle(&job, culprit());
         if job.rank() == culprit() {
             raise(libc::SIGKILL);
@@ -74,11 +74,11 @@ fn the_hub_and_its_successor_can_die_together_and_survivors_can_lose_another() {
 fn news_still_travels_after_rank_0_has_finished() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let world = Channel::open(&job, "test").unwrap();
+        let world = job.open_channel("test").unwrap();
         if job.rank() > 0 {
             let rest = world.split(&[1, 2, 3]).unwrap().unwrap();
             assert_blames(job.barrier(), 0, "left early");
-            let met = rest.exchange("meet", &[]);
+            let met = rest.exchange("meet", &());
             if job.rank() == culprit() {
                 met.unwrap();
                 raise(libc::SIGKILL);
@@ -97,12 +97,12 @@ fn news_still_travels_after_rank_0_has_finished() {
 fn a_rank_that_calls_exit_is_named() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let [unmatched, in_flight] = [(); 2].map(|()| Channel::open(&job, "test").unwrap());
+        let [unmatched, in_flight] = [(); 2].map(|()| job.open_channel("test").unwrap());
         in_flight.begin(ALL_REDUCE).unwrap();
         if job.rank() == culprit() {
             process::exit(0);
         }
-        assert_blames(unmatched.exchange("next", &[]), culprit(), "exited");
+        assert_blames(unmatched.exchange("next", &()), culprit(), "exited");
         assert_blames::<()>(Err(wait_forever(&in_flight)), culprit(), "exited");
     });
     for culprit in ["0", "1"] {
@@ -117,7 +117,7 @@ fn a_rank_that_calls_exit_is_named() {
 fn a_job_that_is_never_dropped_reports_no_failure() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel.begin(ALL_REDUCE).unwrap();
         thread::sleep(Duration::from_millis(750) * job.rank() as u32);
         job.check().unwrap();
@@ -156,7 +156,7 @@ fn a_frozen_rank_is_named_and_left_behind() {
 fn in_a_forked_child_calls_fail_and_drop_does_nothing() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         // SAFETY: the child takes no lock but those of `malloc`, which survive a fork.
         if unsafe { libc::fork() } == 0 {
             let results = [
@@ -206,7 +206,7 @@ fn a_forked_child_does_not_hide_the_death_of_its_rank() {
 fn exit_passes_its_reason_on() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         settle(&job, 1);
         if job.rank() == 1 {
             channel.exit(&Error::NoDriver);

@@ -7,7 +7,7 @@ use std::{
 
 use gpucomm_bootstrap::{
     Job,
-    backend::{Channel, Ending, Waited, wait_in_drop},
+    backend::{Ending, Waited, wait_in_drop},
 };
 
 use crate::support::*;
@@ -18,7 +18,7 @@ fn setting(name: &str) -> i32 {
 
 /// Leaves a channel to the exit, as a library does that cannot finish its teardown.
 fn put_off(job: &Job, ending: Ending) {
-    let channel = Channel::open(job, "test").unwrap();
+    let channel = job.open_channel("test").unwrap();
     channel.finish_at_exit(move || {
         println!("the teardown ran");
         ending
@@ -45,7 +45,7 @@ fn a_wait_gives_its_result_to_the_drop_or_else_to_the_thread() {
 fn an_exit_with_a_failure_ends_the_waits_of_the_others() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let (channel, culprit) = (Channel::open(&job, "test").unwrap(), setting("CULPRIT"));
+        let (channel, culprit) = (job.open_channel("test").unwrap(), setting("CULPRIT"));
         if job.rank() == culprit as usize {
             channel.finish_at_exit(|| unreachable!("the status is not 0"));
             process::exit(7);
@@ -89,7 +89,7 @@ fn the_ending_decides_the_status_and_whether_the_librarys_handlers_run() {
 fn a_teardown_goes_with_its_channel() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel.finish_at_exit(|| Ending::Failed);
     });
     program.run(2, &[]).iter().for_each(Outcome::assert_healthy);
@@ -99,15 +99,15 @@ fn a_teardown_goes_with_its_channel() {
 fn a_rank_that_waits_at_its_exit_has_left_its_other_channels() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
-        let [ending, other] = [(); 2].map(|()| Arc::new(Channel::open(&job, "test").unwrap()));
+        let [ending, other] = [(); 2].map(|()| Arc::new(job.open_channel("test").unwrap()));
         if job.rank() == 1 {
             let held = Arc::clone(&ending);
-            let meet = move || held.exchange("finalize", &[]);
+            let meet = move || held.exchange("finalize", &());
             ending.finish_at_exit(move || meet().map_or(Ending::Failed, |_| Ending::Clean));
             process::exit(0);
         }
-        assert_blames(other.exchange("next", &[]), 1, "exited");
-        ending.exchange("finalize", &[]).unwrap();
+        assert_blames(other.exchange("next", &()), 1, "exited");
+        ending.exchange("finalize", &()).unwrap();
     });
     program.run(2, &[]).iter().for_each(Outcome::assert_success);
 }

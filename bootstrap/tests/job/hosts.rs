@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use gpucomm_bootstrap::{Job, backend::Channel};
+use gpucomm_bootstrap::Job;
 use tempfile::TempDir;
 
 use crate::{
@@ -232,14 +232,14 @@ fn a_cut_cable_ends_the_waits_on_both_sides_as_root() {
             .timeout(std::time::Duration::from_secs(3))
             .connect()
             .unwrap();
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         let _ = job.barrier();
         if job.rank() == 3 {
             Running::start(Command::new("ip").args(["link", "set", "eth4", "down"]))
                 .finish()
                 .assert_success();
         }
-        let error = channel.exchange("next", &[]).unwrap_err();
+        let error = channel.exchange("next", &()).unwrap_err();
         let other_side = if job.rank() < 2 { 2..4 } else { 0..2 };
         assert!(other_side.contains(&error.culprit().unwrap()), "{error}");
     });

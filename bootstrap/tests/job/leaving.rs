@@ -7,7 +7,7 @@ use std::{
 
 use gpucomm_bootstrap::{
     Job,
-    backend::{Channel, Direction, Operation},
+    backend::{Direction, Operation},
 };
 
 use crate::support::*;
@@ -20,14 +20,14 @@ fn ranks_may_finish_in_any_order_while_the_rest_work_on() {
             fastrand::Rng::with_seed(seed).shuffle(&mut order);
         }
         on_ranks(6, |job| {
-            let world = Channel::open(&job, "test").unwrap();
+            let world = job.open_channel("test").unwrap();
             world.begin(ALL_REDUCE).unwrap();
             let turn = order.iter().position(|&rank| rank == job.rank()).unwrap();
             for gone in 0..=turn {
                 let rest = world.split(&order[gone..]).unwrap().unwrap();
                 for _ in 0..3 {
                     assert_eq!(
-                        rest.exchange("work", &[]).unwrap().len(),
+                        rest.exchange("work", &()).unwrap().len(),
                         6 - gone,
                         "seed {seed}"
                     );
@@ -42,7 +42,7 @@ fn ranks_may_finish_in_any_order_while_the_rest_work_on() {
 fn a_slow_rank_may_issue_what_a_departed_one_has_matched_and_no_more() {
     for early in 0..2 {
         on_ranks(2, |job| {
-            let channel = Channel::open(&job, "test").unwrap();
+            let channel = job.open_channel("test").unwrap();
             if job.rank() != early {
                 assert_blames(job.barrier(), early, "left early");
             }
@@ -70,7 +70,7 @@ fn leaving_early_ends_a_wait_in_progress() {
     for (early, transfer) in [(0, false), (2, false), (0, true), (2, true)] {
         let issued = Barrier::new(3);
         on_ranks(3, |job| {
-            let channel = Channel::open(&job, "test").unwrap();
+            let channel = job.open_channel("test").unwrap();
             match (job.rank(), transfer) {
                 (1, true) => channel
                     .begin_transfer(ALL_REDUCE, early, Direction::Receive)
@@ -93,7 +93,7 @@ fn a_departed_rank_owes_the_signals_that_it_did_not_send_and_no_others() {
         ..Operation::named("signal")
     };
     on_ranks(2, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         let (count, peer) = [(1, 1), (3, 0)][job.rank()];
         channel
             .begin_signals(signals(count), peer, Direction::Send)
@@ -117,10 +117,10 @@ fn a_departed_rank_owes_the_signals_that_it_did_not_send_and_no_others() {
 #[test]
 fn a_rank_that_never_opens_its_part_is_named() {
     on_ranks(2, |job| {
-        let world = Channel::open(&job, "test").unwrap();
+        let world = job.open_channel("test").unwrap();
         if job.rank() == 0 {
             let part = world.split(&[0, 1]).unwrap().unwrap();
-            assert_blames(part.exchange("init", &[]), 1, "left early");
+            assert_blames(part.exchange("init", &()), 1, "left early");
         }
     });
 }
@@ -128,13 +128,13 @@ fn a_rank_that_never_opens_its_part_is_named() {
 #[test]
 fn a_rank_that_leaves_because_of_another_passes_the_blame_on() {
     on_ranks(3, |job| {
-        let world = Channel::open(&job, "test").unwrap();
+        let world = job.open_channel("test").unwrap();
         let part = |members: &[usize]| world.split(members).unwrap().unwrap();
         match job.rank() {
-            0 => assert_blames(part(&[0, 1]).exchange("next", &[]), 2, "out of memory"),
+            0 => assert_blames(part(&[0, 1]).exchange("next", &()), 2, "out of memory"),
             1 => {
                 let _with_rank_0 = part(&[0, 1]);
-                assert_blames(part(&[1, 2]).exchange("first", &[]), 2, "out of memory");
+                assert_blames(part(&[1, 2]).exchange("first", &()), 2, "out of memory");
             }
             _ => part(&[1, 2]).fail("out of memory"),
         }
@@ -146,7 +146,7 @@ fn a_panic_fails_every_channel_and_the_survivors_go_on() {
     for culprit in [0, 2] {
         let ready = Barrier::new(3);
         on_ranks(3, |job| {
-            let channel = Channel::open(&job, "test").unwrap();
+            let channel = job.open_channel("test").unwrap();
             ready.wait();
             if job.rank() == culprit {
                 let owned = panic::AssertUnwindSafe((channel, job));
@@ -171,7 +171,7 @@ fn a_panic_fails_every_channel_and_the_survivors_go_on() {
 #[test]
 fn a_callback_runs_once_with_the_first_failure_and_goes_with_its_channel() {
     let job = Job::builder().rank(0, 1).connect().unwrap();
-    let channel = Channel::open(&job, "test").unwrap();
+    let channel = job.open_channel("test").unwrap();
     let (sender, receiver) = mpsc::channel();
     let late = sender.clone();
     channel.on_failure(move |error| sender.send(error.to_string()).unwrap());
@@ -183,7 +183,7 @@ fn a_callback_runs_once_with_the_first_failure_and_goes_with_its_channel() {
         ["rank 0 failed: first"; 2]
     );
 
-    let healthy = Channel::open(&job, "test").unwrap();
+    let healthy = job.open_channel("test").unwrap();
     let witness = Arc::new(());
     let held = Arc::clone(&witness);
     healthy.on_failure(move |_| drop(Arc::clone(&held)));
@@ -194,7 +194,7 @@ fn a_callback_runs_once_with_the_first_failure_and_goes_with_its_channel() {
 #[test]
 fn a_rank_that_has_left_still_hears_of_failures() {
     on_ranks(2, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         if job.rank() == 0 {
             channel.leave();
         }
@@ -209,14 +209,14 @@ fn a_rank_that_has_left_still_hears_of_failures() {
 #[test]
 fn a_failure_that_the_ranks_got_over_is_not_blamed_for_a_later_one() {
     on_ranks(2, |job| {
-        let first = Channel::open(&job, "test").unwrap();
+        let first = job.open_channel("test").unwrap();
         if job.rank() == 0 {
             first.fail("aborted");
         }
         assert_eq!(wait_forever(&first).culprit(), Some(0));
-        let second = Channel::open(&job, "test").unwrap();
+        let second = job.open_channel("test").unwrap();
         if job.rank() == 0 {
-            assert_blames(second.exchange("next", &[]), 1, "left early");
+            assert_blames(second.exchange("next", &()), 1, "left early");
         }
     });
 }
@@ -225,7 +225,7 @@ fn a_failure_that_the_ranks_got_over_is_not_blamed_for_a_later_one() {
 fn a_rank_that_has_left_takes_no_offence_when_the_others_finish() {
     let (sender, receiver) = mpsc::channel();
     on_ranks(2, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel.begin(ALL_REDUCE).unwrap();
         if job.rank() == 0 {
             channel.leave();

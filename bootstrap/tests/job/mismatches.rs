@@ -14,7 +14,7 @@ fn checked(rank: usize, builder: JobBuilder) -> JobBuilder {
 
 fn assert_mismatch(size: usize, odd_rank: usize, odd: Operation, message: &str) {
     on_ranks_with(size, checked, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         channel.begin(ALL_REDUCE).unwrap();
         let error = channel
             .begin(if job.rank() == odd_rank {
@@ -27,10 +27,7 @@ fn assert_mismatch(size: usize, odd_rank: usize, odd: Operation, message: &str) 
         assert_eq!(error.culprit(), Some(odd_rank));
         assert_eq!(channel.begin(ALL_REDUCE).unwrap_err().to_string(), message);
         // Only that channel is lost.
-        Channel::open(&job, "test")
-            .unwrap()
-            .begin(ALL_REDUCE)
-            .unwrap();
+        job.open_channel("test").unwrap().begin(ALL_REDUCE).unwrap();
     });
 }
 
@@ -103,9 +100,9 @@ fn the_collectives_of_a_job_are_always_checked() {
 #[test]
 fn an_exchange_that_others_go_past_is_found_without_checked_mode() {
     on_ranks(2, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         let error = match job.rank() {
-            1 => channel.exchange("finalize", &[]).unwrap_err(),
+            1 => channel.exchange("finalize", &()).unwrap_err(),
             _ => channel
                 .begin(ALL_REDUCE)
                 .map(|()| wait_forever(&channel))
@@ -134,7 +131,7 @@ fn transfers_are_compared_in_their_order_without_blocking() {
             .unwrap();
     };
     on_ranks_with(2, checked, |job| {
-        let channel = Channel::open(&job, "test").unwrap();
+        let channel = job.open_channel("test").unwrap();
         for count in [1, 2, 3 + job.rank()] {
             transfer(&job, &channel, count);
         }

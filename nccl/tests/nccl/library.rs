@@ -36,8 +36,8 @@ fn every_exported_function_is_wrapped_or_listed_with_a_reason() -> anyhow::Resul
 
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut source = String::new();
-    for file in std::fs::read_dir(root.join("src"))? {
-        source += &std::fs::read_to_string(file?.path())?;
+    for file in glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/src/**/*.rs"))? {
+        source += &std::fs::read_to_string(file?)?;
     }
     let page = std::fs::read_to_string(root.join("../docs/nccl.md"))?;
     for row in page.lines().filter(|line| line.starts_with("| `nccl")) {

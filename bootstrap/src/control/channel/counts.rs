@@ -1,0 +1,150 @@
+//! What a rank has issued on a channel, held against what the members that have left had issued.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::{
+    control::{
+        Failure,
+        message::{Departure, Progress, Record, Step, Traffic},
+    },
+    operation::{Direction, Operation},
+};
+
+/// How many operations are remembered.
+const HISTORY: usize = 8;
+
+/// All ranks here are ranks of the job.
+pub(crate) struct Counts {
+    kind: &'static str,
+    own_rank: usize,
+    collectives: u64,
+    /// Each member with this rank's traffic to it, in the channel's order.
+    traffic: Vec<(usize, Traffic)>,
+    history: VecDeque<(Step, Operation)>,
+    pub departed: BTreeMap<usize, Departure>,
+    /// The fewest collectives that a departed member issued, and its rank.
+    ceiling: Option<(u64, usize)>,
+}
+
+impl Counts {
+    pub fn new(kind: &'static str, members: &[usize], own_rank: usize) -> Self {
+        Self {
+            kind,
+            own_rank,
+            collectives: 0,
+            traffic: members
+                .iter()
+                .map(|&rank| (rank, Traffic::default()))
+                .collect(),
+            history: VecDeque::with_capacity(HISTORY),
+            departed: BTreeMap::new(),
+            ceiling: None,
+        }
+    }
+
+    /// Numbers a collective. Fails if a member has left without issuing it.
+    #[inline(always)]
+    pub fn collective(&mut self, operation: Operation) -> Result<u64, Failure> {
+        self.collectives += 1;
+        self.remember(Step::Collective(self.collectives), operation);
+        match self.ceiling {
+            Some((ceiling, rank)) if self.collectives > ceiling => Err(self.abandoned_by(rank)),
+            _ => Ok(self.collectives),
+        }
+    }
+
+    /// Has `count` add an operation to the traffic with the member at `index`. Fails if that member
+    /// has left without matching it.
+    #[inline]
+    pub fn transfer<T>(
+        &mut self,
+        operation: Operation,
+        index: usize,
+        direction: Direction,
+        count: impl FnOnce(&mut Traffic) -> T,
+    ) -> Result<T, Failure> {
+        let counted = count(&mut self.traffic[index].1);
+        let (peer, traffic) = self.traffic[index];
+        self.remember(Step::Transfer(direction, peer), operation);
+        match self.departed.get(&peer) {
+            Some(gone) if traffic.exceeds(gone.progress.with(self.own_rank)) => {
+                Err(self.abandoned_by(peer))
+            }
+            _ => Ok(counted),
+        }
+    }
+
+    /// Notes that a member has left. Fails if this rank has issued what it never matched.
+    pub fn depart(&mut self, rank: usize, departure: Departure) -> Result<(), Failure> {
+        let (ours, theirs) = (self.progress(), &departure.progress);
+        let is_unmatched = ours.collectives > theirs.collectives
+            || ours.with(rank).exceeds(theirs.with(self.own_rank));
+        if self
+            .ceiling
+            .is_none_or(|(ceiling, _)| theirs.collectives < ceiling)
+        {
+            self.ceiling = Some((theirs.collectives, rank));
+        }
+        self.departed.insert(rank, departure);
+        match is_unmatched {
+            true => Err(self.abandoned_by(rank)),
+            false => Ok(()),
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let transfers = self.traffic.iter().copied();
+        Progress {
+            collectives: self.collectives,
+            transfers: transfers
+                .filter(|(_, traffic)| *traffic != Traffic::default())
+                .collect(),
+        }
+    }
+
+    pub fn history(&self) -> Vec<Record> {
+        let record = |&(step, operation): &(Step, Operation)| Record {
+            step,
+            call: operation.into(),
+        };
+        self.history.iter().map(record).collect()
+    }
+
+    pub fn last_name(&self) -> &'static str {
+        self.history
+            .back()
+            .map_or("a launch", |(_, last)| last.name)
+    }
+
+    #[inline(always)]
+    fn remember(&mut self, step: Step, operation: Operation) {
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back((step, operation));
+    }
+
+    #[cold]
+    fn abandoned_by(&self, rank: usize) -> Failure {
+        let departure = &self.departed[&rank];
+        if let Some(cause) = &departure.cause {
+            return cause.clone();
+        }
+        let left = if departure.drained {
+            "left early"
+        } else {
+            "exited"
+        };
+        let (kind, next) = (self.kind, departure.progress.collectives + 1);
+        let missed = match self
+            .history
+            .iter()
+            .find(|(step, _)| *step == Step::Collective(next))
+        {
+            _ if next > self.collectives => format!("a {kind} transfer or signal"),
+            Some((_, operation)) => format!("{kind} operation {next} ({})", operation.name),
+            None => format!("{kind} operation {next}"),
+        };
+        Failure::rank(rank, format!("{left}, without taking part in {missed}"))
+    }
+}

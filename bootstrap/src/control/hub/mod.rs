@@ -1,0 +1,7 @@
+//! The hub: the part of one rank that serves all others. Nothing here does I/O.
+
+mod diagnosis;
+mod server;
+mod view;
+
+pub(super) use server::Hub;

@@ -1,0 +1,298 @@
+//! The hub's view of one channel.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use serde_bytes::ByteBuf;
+
+use super::diagnosis::{self, MemberView, MemberViews};
+use crate::{
+    control::{
+        Failure,
+        message::{Call, ChannelId, INQUIRY, TOTAL_LIMIT, ToMember, TooLarge, Update},
+    },
+    operation::Direction,
+};
+
+type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
+
+pub(super) struct ChannelView {
+    id: ChannelId,
+    kind: String,
+    members: Vec<usize>,
+    views: MemberViews,
+    present: usize,
+    /// For each member that is behind, how long it has stood still.
+    stalled: HashMap<usize, Duration>,
+    gatherings: BTreeMap<u64, Gathering>,
+    /// Transfers that await their other half, by sender, receiver and index.
+    transfers: HashMap<(usize, usize, u64), Call>,
+    inquiry: Option<Inquiry>,
+    failed: bool,
+}
+
+struct Inquiry {
+    question: Question,
+    age: Duration,
+}
+
+enum Question {
+    /// Who holds up this wait?
+    Overdue { what: String, after: Duration },
+    /// What did the members do that went past this exchange without taking part?
+    Skipped(u64),
+}
+
+impl ChannelView {
+    pub fn new(id: ChannelId, kind: String, members: Vec<usize>) -> Self {
+        let views: MemberViews = members
+            .iter()
+            .map(|&rank| (rank, MemberView::default()))
+            .collect();
+        Self {
+            id,
+            kind,
+            members,
+            present: views.len(),
+            views,
+            stalled: HashMap::new(),
+            gatherings: BTreeMap::new(),
+            transfers: HashMap::new(),
+            inquiry: None,
+            failed: false,
+        }
+    }
+
+    pub fn holds(&self, rank: usize) -> bool {
+        self.views.get(&rank).is_some_and(|view| !view.left)
+    }
+
+    /// Of those that have left, a message concerns only one that may still wait for a teardown.
+    pub fn audience(&self, message: &ToMember) -> Vec<usize> {
+        let concerns = |&member: &usize| match *message {
+            ToMember::Failed(..) => true,
+            ToMember::Left { rank, .. } => member == rank || self.holds(member),
+            _ => self.holds(member),
+        };
+        self.members.iter().copied().filter(concerns).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.present == 0
+    }
+
+    pub fn remove(&mut self, rank: usize) {
+        if let Some(view) = self.views.get_mut(&rank).filter(|view| !view.left) {
+            view.left = true;
+            self.present -= 1;
+        }
+    }
+
+    /// Takes a member's news, and gives what all members must then be told.
+    pub fn handle(&mut self, rank: usize, update: Update) -> Option<ToMember> {
+        let view = self.views.get_mut(&rank)?;
+        match update {
+            Update::Leave(departure) => {
+                view.progress = departure.progress.clone();
+                self.remove(rank);
+                Some(ToMember::Left {
+                    channel: self.id,
+                    rank,
+                    departure,
+                })
+            }
+            _ if self.failed => None,
+            Update::Contribute {
+                number,
+                call,
+                value,
+            } => {
+                view.progress.collectives = view.progress.collectives.max(number);
+                self.stalled.remove(&rank);
+                self.gatherings
+                    .entry(number)
+                    .or_default()
+                    .insert(rank, (call, value));
+                self.complete(number)
+            }
+            Update::Transfer {
+                peer,
+                direction,
+                index,
+                call,
+            } => self.pair(rank, peer, direction, index, call),
+            Update::Progress(progress) => {
+                if view.progress != progress {
+                    view.progress = progress;
+                    self.stalled.remove(&rank);
+                }
+                None
+            }
+            Update::History { records, waits_in } => {
+                (view.history, view.waits_in) = (Some(records), waits_in);
+                let mut views = self.views.values();
+                let complete = views.all(|view| view.left || view.history.is_some());
+                if complete { self.conclude() } else { None }
+            }
+            Update::Overdue { what, after } => self.inquire(Question::Overdue { what, after }),
+            Update::Fail(failure) => self.fail(failure),
+        }
+    }
+
+    /// Looks for members that have stalled or strayed. They may be blocked where no wait of ours
+    /// can see it.
+    pub fn tick(&mut self, elapsed: Duration, timeout: Duration) -> Option<ToMember> {
+        if self.failed {
+            return None;
+        }
+        if let Some(inquiry) = &mut self.inquiry {
+            inquiry.age += elapsed;
+            return if inquiry.age >= INQUIRY {
+                self.conclude()
+            } else {
+                None
+            };
+        }
+        if let Some((&number, gathering)) = self.gatherings.first_key_value()
+            && self.views.iter().any(|(rank, view)| {
+                view.progress.collectives >= number && !gathering.contains_key(rank)
+            })
+        {
+            return self.inquire(Question::Skipped(number));
+        }
+        self.stalled = diagnosis::behind(&self.views)
+            .into_iter()
+            .map(|rank| {
+                (
+                    rank,
+                    self.stalled
+                        .get(&rank)
+                        .map_or(Duration::ZERO, |&time| time + elapsed),
+                )
+            })
+            .collect();
+        if self.stalled.values().any(|&time| time >= timeout) {
+            let what = format!("a {} operation", self.kind);
+            return self.inquire(Question::Overdue {
+                what,
+                after: timeout,
+            });
+        }
+        None
+    }
+
+    fn complete(&mut self, number: u64) -> Option<ToMember> {
+        if self.gatherings.get(&number)?.len() < self.views.len() {
+            return None;
+        }
+        let mut gathering = self.gatherings.remove(&number)?;
+        let calls = gathering.iter().map(|(&rank, (call, _))| (rank, call));
+        if let Some(failure) = diagnosis::mismatch(number, calls) {
+            return self.fail(failure);
+        }
+        let values = self
+            .members
+            .iter()
+            .filter_map(|rank| gathering.remove(rank));
+        let values = values
+            .map(|(_, value)| value)
+            .collect::<Result<Vec<_>, _>>();
+        let values = values.and_then(
+            |values| match values.iter().map(|value| value.len()).sum() {
+                ..=TOTAL_LIMIT => Ok(values),
+                bytes => Err(TooLarge {
+                    bytes,
+                    limit: TOTAL_LIMIT,
+                }),
+            },
+        );
+        Some(ToMember::Gathered {
+            channel: self.id,
+            number,
+            values,
+        })
+    }
+
+    fn pair(
+        &mut self,
+        rank: usize,
+        peer: usize,
+        direction: Direction,
+        index: u64,
+        call: Call,
+    ) -> Option<ToMember> {
+        let (from, to) = if direction == Direction::Send {
+            (rank, peer)
+        } else {
+            (peer, rank)
+        };
+        let Some(other) = self.transfers.remove(&(from, to, index)) else {
+            self.transfers.insert((from, to, index), call);
+            return None;
+        };
+        if (call.count, &call.dtype) == (other.count, &other.dtype) {
+            return None;
+        }
+        let (send, receive) = if direction == Direction::Send {
+            (call, other)
+        } else {
+            (other, call)
+        };
+        let detail = format!("rank {from} called {send}, rank {to} {receive}");
+        let detail = format!("{detail} (counting the transfers from one to the other)");
+        self.fail(Failure::Mismatch {
+            operation: index,
+            rank: from.max(to),
+            detail,
+        })
+    }
+
+    fn inquire(&mut self, question: Question) -> Option<ToMember> {
+        if self.inquiry.is_some() {
+            return None;
+        }
+        self.inquiry = Some(Inquiry {
+            question,
+            age: Duration::ZERO,
+        });
+        Some(ToMember::Inquire(self.id))
+    }
+
+    fn conclude(&mut self) -> Option<ToMember> {
+        let failure = match self.inquiry.take()?.question {
+            Question::Overdue { what, after } => {
+                diagnosis::timeout(&self.kind, what, after, &self.views)
+            }
+            Question::Skipped(number) => {
+                let gathering = self.gatherings.get(&number)?;
+                let forgotten = Call {
+                    name: "another operation".into(),
+                    ..Call::default()
+                };
+                let reached = self.views.iter();
+                let reached = reached.filter(|(_, view)| view.progress.collectives >= number);
+                let calls = reached.map(|(&rank, view)| {
+                    let contributed = gathering.get(&rank).map(|(call, _)| call);
+                    let recalled = view.call(number).filter(|call| {
+                        gathering
+                            .values()
+                            .next()
+                            .is_none_or(|(exchange, _)| exchange != *call)
+                    });
+                    (rank, contributed.or(recalled).unwrap_or(&forgotten))
+                });
+                diagnosis::mismatch(number, calls)?
+            }
+        };
+        self.fail(failure)
+    }
+
+    fn fail(&mut self, failure: Failure) -> Option<ToMember> {
+        self.failed = true;
+        self.gatherings.clear();
+        self.transfers.clear();
+        Some(ToMember::Failed(Some(self.id), failure))
+    }
+}

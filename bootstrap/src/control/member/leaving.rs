@@ -1,0 +1,61 @@
+//! This rank's departure from a channel, and from the job.
+
+use std::{mem, time::Duration};
+
+use super::Member;
+use crate::control::{
+    channel::ChannelState,
+    message::{Departure, JOB_CHANNEL},
+};
+
+/// How long a rank that leaves waits to be heard.
+pub(crate) const FAREWELL: Duration = Duration::from_secs(5);
+
+impl Member {
+    /// Announces that this rank issues nothing more on a channel.
+    pub fn close(&self, channel: &ChannelState, drained: bool) {
+        let cause = self.state().cause.clone();
+        let mut locked = channel.lock();
+        let progress = locked.counts.progress();
+        locked.closing.departure.get_or_insert(Departure {
+            progress,
+            drained,
+            cause,
+        });
+        self.wake();
+    }
+
+    /// Stops listening to a closed channel. It is kept until the hub has heard of the closing.
+    pub fn forget(&self, channel: &ChannelState) {
+        let mut locked = channel.lock();
+        locked.closing.is_dropped = true;
+        let callbacks = mem::take(&mut locked.callbacks);
+        drop(locked);
+        // These may free GPU memory, which an exit waits for as long as the teardown is there.
+        drop(callbacks);
+        let teardown = channel.lock().closing.teardown.take();
+        drop(teardown);
+        self.prune();
+    }
+
+    pub(super) fn prune(&self) {
+        self.state().channels.retain(|channel| {
+            let locked = channel.lock();
+            let is_unheard = channel.attached && !locked.closing.was_heard;
+            !locked.closing.is_dropped || is_unheard || locked.closing.teardown.is_some()
+        });
+    }
+
+    /// Closes all channels, says goodbye, and waits for at most `patience` until that is heard.
+    pub fn leave(&self, patience: Duration) {
+        for channel in self.channels() {
+            self.close(&channel, channel.id == JOB_CHANNEL);
+            channel.lock().closing.is_dropped = true;
+        }
+        let mut state = self.state();
+        state.leaving.get_or_insert(Duration::ZERO);
+        self.wake();
+        self.changed
+            .wait_while_for(&mut state, |state| !state.finished, patience);
+    }
+}

@@ -1,0 +1,72 @@
+//! The launchers that are known.
+
+use std::fmt;
+
+/// What started a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// `nvshmrun`, or the `mpirun` of MPICH and its relatives.
+    Hydra,
+    /// Open MPI's `mpirun`.
+    OpenMpi,
+    /// Slurm's `srun`.
+    Slurm,
+    /// PyTorch's `torchrun`.
+    Torchrun,
+    /// Anything that sets `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    Env,
+    /// `gpucomm run`.
+    Gpucomm,
+    /// No launcher: one rank, or ranks that were given in code.
+    None,
+}
+
+impl Launcher {
+    /// Those that are more often started by another come first.
+    pub(super) const ALL: [Self; 6] = [
+        Self::Gpucomm,
+        Self::Torchrun,
+        Self::OpenMpi,
+        Self::Hydra,
+        Self::Env,
+        Self::Slurm,
+    ];
+
+    /// The variables that this launcher gives to each rank. The first is the rank.
+    pub(super) fn marks(self) -> &'static [&'static str] {
+        match self {
+            Self::Hydra => &[
+                "PMI_RANK",
+                "PMI_ID",
+                "PMI_FD",
+                "PMI_PORT",
+                "MPI_LOCALRANKID",
+            ],
+            Self::OpenMpi => &[
+                "OMPI_COMM_WORLD_RANK",
+                "OMPI_COMM_WORLD_SIZE",
+                "PMIX_NAMESPACE",
+            ],
+            Self::Slurm => &["SLURM_PROCID", "SLURM_STEP_ID", "SLURM_JOB_ID"],
+            Self::Torchrun => &["RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
+            Self::Env => &["RANK", "WORLD_SIZE"],
+            Self::Gpucomm => &["GPUCOMM_RANK", "GPUCOMM_LAUNCH"],
+            Self::None => &[],
+        }
+    }
+}
+
+impl fmt::Display for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Hydra => "hydra",
+            Self::OpenMpi => "openmpi",
+            Self::Slurm => "slurm",
+            Self::Torchrun => "torchrun",
+            Self::Env => "env",
+            Self::Gpucomm => "gpucomm",
+            Self::None => "none",
+        })
+    }
+}

@@ -1,0 +1,316 @@
+//! Many tensors, few collectives.
+
+mod pack;
+
+use std::ops::Range;
+
+use gpucomm_bootstrap::backend;
+use gpucomm_buffer::stream::{on_any_thread, order};
+use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, RawBuffer, Shared};
+
+use self::pack::{Packer, Transfer};
+use crate::ops::{Args, recycle};
+use crate::{Communicator, Error, ReduceOp, Result};
+
+/// Tensors start at multiples of this many bytes, which lets kernels use wide loads.
+const ALIGNMENT: usize = 16;
+
+/// All-reduces many tensors with few collectives, on a side stream.
+///
+/// The tensors lie in one allocation, cut into buckets. Each bucket is reduced as soon as its
+/// tensors and all earlier ones are ready, while the communicator's stream goes on computing. So
+/// list them in the order in which they become ready, the same on every rank.
+///
+/// ```no_run
+/// # fn step(comm: &nccl::Communicator) -> nccl::Result<()> {
+/// let mut buckets = nccl::Buckets::<f32>::new(comm, &[4096, 1024, 10], nccl::Avg)?;
+/// let gradients: Vec<_> = (0..3).map(|i| buckets.tensor(i)).collect::<Result<_, _>>()?;
+/// for i in 0..3 {
+///     // ... compute gradients[i] on comm.stream() ...
+///     buckets.ready(i)?;
+/// }
+/// buckets.finish()?; // later work on comm.stream() sees the averages
+/// # Ok(()) }
+/// ```
+///
+/// For tensors in allocations of their own, use [`pack`](Self::pack) and
+/// [`unpack`](Self::unpack), or [`all_reduce`](Self::all_reduce).
+#[derive(Debug)]
+pub struct Buckets<T: Element> {
+    comm: Communicator,
+    side: Communicator,
+    op: ReduceOp,
+    flat: Shared<T>,
+    base: u64,
+    /// Each tensor's elements in `flat`.
+    tensors: Vec<Range<usize>>,
+    /// Each bucket's tensors.
+    buckets: Vec<Range<usize>>,
+    is_ready: Vec<bool>,
+    /// How many tensors at the front are ready, and how many buckets are launched, in this round.
+    leading: usize,
+    launched: usize,
+    packer: Packer,
+    /// Empty between calls; kept for its allocation.
+    leases: Vec<Lease<'static>>,
+}
+
+#[derive(Clone, Copy)]
+enum Way {
+    In,
+    Out,
+}
+
+impl<T: Element> Buckets<T> {
+    /// Zeroed tensors of these `lengths`, in buckets of up to 25 MiB. Local.
+    pub fn new(comm: &Communicator, lengths: &[usize], op: ReduceOp) -> Result<Self> {
+        Self::with_bucket_size(comm, lengths, op, 25 << 20)
+    }
+
+    /// As [`new`](Self::new), with buckets of up to `bytes`. A larger tensor has one to itself.
+    pub fn with_bucket_size(
+        comm: &Communicator,
+        lengths: &[usize],
+        op: ReduceOp,
+        bytes: usize,
+    ) -> Result<Self> {
+        const NAME: &str = "Buckets::new";
+        comm.core.check()?;
+        if comm.op_stream.is_borrowed() {
+            return Err(Error::usage(
+                NAME,
+                "the stream is borrowed; use a handle on a cudarc stream",
+            ));
+        }
+        let too_large = || Error::usage(NAME, "the lengths add up to more than memory can hold");
+        let (tensors, buckets) = lay_out(lengths, size_of::<T>(), bytes).ok_or_else(too_large)?;
+        let context = &comm.core.context;
+        let side = comm.with_stream(&context.new_stream()?)?;
+        let flat = Shared::new(
+            comm.stream()
+                .alloc_zeros(tensors.last().map_or(0, |last| last.end))?,
+        );
+        let base = flat.lease(comm.stream())?.ptr();
+        Ok(Self {
+            comm: comm.clone(),
+            side,
+            op,
+            flat,
+            base,
+            is_ready: vec![false; tensors.len()],
+            tensors,
+            buckets,
+            leading: 0,
+            launched: 0,
+            packer: Packer::new(context),
+            leases: Vec::new(),
+        })
+    }
+
+    /// A handle to tensor `index`. Use it on the communicator's stream.
+    pub fn tensor(&self, index: usize) -> Result<Shared<T>> {
+        self.comm.core.check_process()?;
+        Ok(self.flat.slice(self.range("tensor", index)?)?)
+    }
+
+    /// Says that the work on the communicator's stream so far completes tensor `index`.
+    pub fn ready(&mut self, index: usize) -> Result<()> {
+        self.check_unready("ready", index)?;
+        self.is_ready[index] = true;
+        self.leading += self.is_ready[self.leading..]
+            .iter()
+            .take_while(|&&ready| ready)
+            .count();
+        self.launch(self.leading)
+    }
+
+    /// Copies `src` into tensor `index`, and says that it is [ready](Self::ready).
+    pub fn pack(&mut self, index: usize, src: &impl Buffer<Element = T>) -> Result<()> {
+        const NAME: &str = "pack";
+        self.check_unready(NAME, index)?;
+        let src = src.lease(self.comm.stream())?;
+        self.copy(NAME, index, &[src], Way::In)?;
+        self.ready(index)
+    }
+
+    /// Reduces all that remains, and has the communicator's stream wait for the results. The next
+    /// round may then begin. Collective, stream-ordered.
+    pub fn finish(&mut self) -> Result<()> {
+        let launched = self.launch(self.tensors.len());
+        self.is_ready.fill(false);
+        (self.leading, self.launched) = (0, 0);
+        launched.and(self.join())
+    }
+
+    /// Copies tensor `index` into `dst`, after a round has [finished](Self::finish).
+    pub fn unpack(&self, index: usize, dst: &mut impl BufferMut<Element = T>) -> Result<()> {
+        const NAME: &str = "unpack";
+        self.check_unready(NAME, index)?;
+        let dst = dst.lease_mut(self.comm.stream())?;
+        self.copy(NAME, index, &[dst], Way::Out)
+    }
+
+    /// A whole round for tensors in allocations of their own: packs them, reduces them and copies
+    /// the results back. Collective, stream-ordered.
+    pub fn all_reduce(&mut self, tensors: &mut [impl BufferMut<Element = T>]) -> Result<()> {
+        const NAME: &str = "Buckets::all_reduce";
+        self.args(NAME)
+            .length("tensors", tensors.len(), self.tensors.len())?;
+        (0..tensors.len()).try_for_each(|index| self.check_unready(NAME, index))?;
+        let stream = self.comm.stream().clone();
+        let mut leases: Vec<Lease<'_>> = std::mem::take(&mut self.leases);
+        for tensor in tensors {
+            leases.push(tensor.lease_mut(&stream)?);
+        }
+        self.copy(NAME, 0, &leases, Way::In)?;
+        self.finish()?;
+        self.copy(NAME, 0, &leases, Way::Out)?;
+        self.leases = recycle(leases);
+        Ok(())
+    }
+
+    /// Copies between leased buffers and the tensors from `first` on, of which there are enough.
+    fn copy(&self, name: &'static str, first: usize, leases: &[Lease<'_>], way: Way) -> Result<()> {
+        self.prepare(name)?;
+        for (lease, range) in leases.iter().zip(&self.tensors[first..]) {
+            self.args(name)
+                .length("a tensor", lease.len(), range.len())?;
+        }
+        let transfers = leases.iter().zip(first..).map(|(lease, index)| {
+            let (src, dst) = match way {
+                Way::In => (lease.ptr(), self.address(index)),
+                Way::Out => (self.address(index), lease.ptr()),
+            };
+            Transfer {
+                src,
+                dst,
+                bytes: lease.num_bytes() as u64,
+            }
+        });
+        // SAFETY: the lengths match, the tensors are leased to this stream, and `flat` is freed in
+        // its order.
+        Ok(unsafe { self.packer.copy(transfers, self.comm.op_stream.raw) }?)
+    }
+
+    /// Launches the buckets that lie within the first `ready` tensors.
+    fn launch(&mut self, ready: usize) -> Result<()> {
+        let due = self.buckets[self.launched..]
+            .iter()
+            .take_while(|it| it.end <= ready)
+            .count();
+        if due == 0 {
+            return Ok(());
+        }
+        self.prepare("Buckets")?;
+        // SAFETY: the handles keep their streams alive, in one context.
+        unsafe {
+            order(
+                &self.comm.core.context,
+                self.comm.op_stream.raw,
+                self.side.op_stream.raw,
+            )
+        }?;
+        for bucket in &self.buckets[self.launched..][..due] {
+            let len = self.tensors[bucket.end - 1].end - self.tensors[bucket.start].start;
+            // SAFETY: the range lies in `flat`, whose stream `join` holds back before any free.
+            let mut bucket = unsafe { RawBuffer::<T>::new(self.address(bucket.start), len) };
+            self.side.all_reduce_in_place(&mut bucket, self.op)?;
+            self.launched += 1;
+        }
+        Ok(())
+    }
+
+    fn join(&self) -> Result<()> {
+        self.comm.core.check_process()?;
+        let home = on_any_thread(self.comm.op_stream.raw);
+        // SAFETY: the handles keep their streams alive, in one context.
+        Ok(unsafe { order(&self.comm.core.context, self.side.op_stream.raw, home) }?)
+    }
+
+    fn prepare(&self, name: &'static str) -> Result<()> {
+        self.comm.core.check_ready(name)?;
+        self.comm.core.context.bind_to_thread()?;
+        self.comm.op_stream.refuse_capture()
+    }
+
+    fn args(&self, name: &'static str) -> Args<'_> {
+        Args {
+            comm: &self.comm,
+            name,
+        }
+    }
+
+    fn address(&self, index: usize) -> u64 {
+        self.base + (self.tensors[index].start * size_of::<T>()) as u64
+    }
+
+    fn range(&self, name: &'static str, index: usize) -> Result<Range<usize>> {
+        self.tensors.get(index).cloned().ok_or_else(|| {
+            let count = self.tensors.len();
+            Error::usage(
+                name,
+                format!("there is no tensor {index}; use one in 0..{count}"),
+            )
+        })
+    }
+
+    fn check_unready(&self, name: &'static str, index: usize) -> Result<()> {
+        self.comm.core.check()?;
+        self.range(name, index)?;
+        if self.is_ready[index] {
+            let problem = format!("tensor {index} is ready already; call `finish` between rounds");
+            return Err(Error::usage(name, problem));
+        }
+        Ok(())
+    }
+}
+
+impl<T: Element> Drop for Buckets<T> {
+    fn drop(&mut self) {
+        if backend::forked() || self.join().is_err() {
+            // The side stream may still be using the memory.
+            std::mem::forget(self.flat.region());
+        }
+    }
+}
+
+type Layout = (Vec<Range<usize>>, Vec<Range<usize>>);
+
+/// Each tensor's elements and each bucket's tensors, unless the total overflows.
+fn lay_out(lengths: &[usize], element: usize, bucket_bytes: usize) -> Option<Layout> {
+    let (mut tensors, mut buckets): Layout = Default::default();
+    for (index, &len) in lengths.iter().enumerate() {
+        let start = tensors
+            .last()
+            .map_or(0, |last| last.end)
+            .checked_next_multiple_of(ALIGNMENT / element)?;
+        let end = start.checked_add(len)?;
+        isize::try_from(end.checked_mul(element)?).ok()?;
+        match buckets.last_mut() {
+            Some(open) if (end - tensors[open.start].start) * element <= bucket_bytes => {
+                open.end += 1
+            }
+            _ => buckets.push(index..index + 1),
+        }
+        tensors.push(start..end);
+    }
+    Some((tensors, buckets))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::lay_out;
+
+    #[test]
+    fn tensors_are_aligned_and_buckets_close_at_their_size() {
+        let (tensors, buckets) = lay_out(&[3, 4, 0, 100, 1], 4, 32).unwrap();
+        assert_eq!(tensors, [0..3, 4..8, 8..8, 8..108, 108..109]);
+        assert_eq!(buckets, [0..3, 3..4, 4..5]);
+    }
+
+    #[test]
+    fn lengths_that_overflow_are_refused() {
+        assert_eq!(lay_out(&[usize::MAX, 1], 1, 32), None);
+        assert_eq!(lay_out(&[usize::MAX / 2], 4, 32), None);
+    }
+}

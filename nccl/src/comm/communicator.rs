@@ -1,0 +1,232 @@
+//! The communicator: its identity, its streams, and the ways to pause and end it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cudarc::driver::CudaStream;
+use gpucomm_bootstrap::backend::{self, Operation};
+
+use super::close::Closer;
+use super::{Core, OpStream, State, Stop};
+use crate::tuning::RawTuning;
+use crate::{Error, Result, Tuning};
+
+/// This rank's end of a group of GPUs, and the stream that its operations run on.
+///
+/// A clone is another handle to the same communicator. Dropping the last one lets its operations
+/// finish and frees it, in the background if that takes over 1.5 s. [`finalize`](Self::finalize)
+/// waits for it and reports errors. On a panic or after a failure it is aborted instead.
+///
+/// # Operations
+///
+/// Operations are *stream-ordered*: they return once enqueued. Their buffers may be dropped at
+/// once, whichever stream owns them. A *collective* is called by every rank, in the same order,
+/// with the same counts, type, operator and root. Checked mode (`GPUCOMM_CHECK=1`) verifies that.
+///
+/// Wait with [`synchronize`](Self::synchronize) before you trust a result. A failure also releases
+/// the stream, so cudarc's own waits return success over unfinished data.
+///
+/// # Threads
+///
+/// It is `Send + Sync`: calls take a lock for their GPU, which is never held across a wait.
+///
+/// ```
+/// fn shareable<T: Send + Sync + 'static>() {}
+/// shareable::<nccl::Communicator>();
+/// ```
+#[derive(Clone)]
+#[doc(alias = "ncclComm_t")]
+pub struct Communicator {
+    pub(crate) core: Arc<Core>,
+    pub(crate) op_stream: OpStream,
+    pub(crate) tuning: Option<Arc<RawTuning>>,
+    _closer: Arc<Closer>,
+}
+
+impl Communicator {
+    pub(crate) fn new(core: Arc<Core>, op_stream: OpStream) -> Self {
+        core.streams.add(&op_stream);
+        Self {
+            _closer: Closer::new(&core),
+            core,
+            op_stream,
+            tuning: None,
+        }
+    }
+
+    /// This rank, from 0.
+    #[doc(alias = "ncclCommUserRank")]
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.core.rank
+    }
+
+    /// The number of ranks.
+    #[doc(alias = "ncclCommCount")]
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.core.size
+    }
+
+    /// The stream that this handle's operations run on.
+    #[doc(alias = "ncclCommCuDevice")]
+    #[inline]
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.op_stream.stream
+    }
+
+    /// A handle whose operations run on `stream`. It is cheap enough to make for each call.
+    pub fn with_stream(&self, stream: &Arc<CudaStream>) -> Result<Self> {
+        self.core.check_process()?;
+        if stream.context() != &self.core.context {
+            let (theirs, ours) = (stream.context().ordinal(), self.core.context.ordinal());
+            let problem = format!(
+                "the stream belongs to a context on GPU {theirs} and the communicator to another \
+                 on GPU {ours}; make the stream from `comm.stream().context()`"
+            );
+            return Err(Error::usage("with_stream", problem));
+        }
+        Ok(self.with_op_stream(OpStream::new(stream)))
+    }
+
+    pub(crate) fn with_op_stream(&self, op_stream: OpStream) -> Self {
+        self.core.streams.add(&op_stream);
+        Self {
+            core: self.core.clone(),
+            op_stream,
+            tuning: self.tuning.clone(),
+            _closer: self._closer.clone(),
+        }
+    }
+
+    /// A handle whose collectives use `tuning`. Needs NCCL 2.31.
+    #[doc(alias = "ncclAllReduceConfig")]
+    pub fn with_tuning(&self, tuning: &Tuning) -> Result<Self> {
+        let mut comm = self.clone();
+        comm.tuning = Some(Arc::new(tuning.to_raw(self.core.raw.library)?));
+        Ok(comm)
+    }
+
+    /// Fails if the communicator has stopped, a peer has failed or NCCL has met an error in the
+    /// background. It does not wait.
+    #[doc(alias = "ncclCommGetAsyncError")]
+    pub fn check(&self) -> Result<()> {
+        self.core.check()?;
+        self.core
+            .poll_background()
+            .map_err(|error| self.core.fail(error))
+    }
+
+    /// Waits for all operations, then frees the communicator for all its handles. Blocking, and
+    /// with some NCCL releases collective.
+    #[doc(alias("ncclCommFinalize", "ncclCommDestroy"))]
+    pub fn finalize(self) -> Result<()> {
+        if self.core.raw.graphs.load(Ordering::Acquire) > 0 {
+            return Err(Error::usage(
+                "finalize",
+                "a graph uses the communicator; drop it first",
+            ));
+        }
+        self.core.close()
+    }
+
+    /// Ends all operations, on this rank and on its peers, and frees the communicator.
+    ///
+    /// Any thread may call it, any number of times. Waits and later calls return an error.
+    #[doc(alias = "ncclCommAbort")]
+    pub fn abort(&self) {
+        if !backend::forked() {
+            let reason = self
+                .core
+                .raw
+                .reason
+                .get_or_init(|| Error::Aborted { how: "aborted" });
+            self.core.channel.fail("it aborted the communicator");
+            self.core.raw.stop(reason.clone(), Stop::Everything);
+        }
+    }
+
+    /// Ends this rank's operations, but leaves the communicator fit to [`split`](Self::split) or
+    /// [`shrink`](Self::shrink). Blocking; every rank calls it. Needs NCCL 2.28.7.
+    #[doc(alias = "ncclCommRevoke")]
+    pub fn revoke(&self) -> Result<()> {
+        let raw_comm = &self.core.raw;
+        self.core.check_process()?;
+        raw_comm.library.ncclCommRevoke()?;
+        if !raw_comm.is_owned {
+            return Err(Error::usage(
+                "revoke",
+                "the communicator is borrowed; ask its owner",
+            ));
+        }
+        if raw_comm.stop(Error::Aborted { how: "revoked" }, Stop::Operations)
+            && !raw_comm.is_freed()
+        {
+            return Ok(());
+        }
+        Err(Error::Aborted { how: "aborted" })
+    }
+
+    /// Waits for all operations, then gives NCCL's GPU memory back until [`resume`](Self::resume).
+    /// Collective and blocking. Needs NCCL 2.29.7.
+    #[doc(alias = "ncclCommSuspend")]
+    pub fn suspend(&self) -> Result<()> {
+        let core = &self.core;
+        let suspend = core.raw.library.ncclCommSuspend()?;
+        self.begin_change("suspend", State::Active)?;
+        core.drain("suspend")?;
+        core.call_together("ncclCommSuspend", &[State::Suspended], |raw| {
+            // SAFETY: `raw` is locked. No operation is in flight, and the state admits no new one.
+            unsafe { suspend(raw, nccl_sys::NCCL_SUSPEND_MEM as _) }
+        })
+    }
+
+    /// Undoes [`suspend`](Self::suspend). Collective and blocking.
+    #[doc(alias = "ncclCommResume")]
+    pub fn resume(&self) -> Result<()> {
+        let core = &self.core;
+        let resume = core.raw.library.ncclCommResume()?;
+        self.begin_change("resume", State::Suspended)?;
+        // SAFETY: `raw` is locked.
+        core.call_together("ncclCommResume", &[State::Suspended], |raw| unsafe {
+            resume(raw)
+        })?;
+        let mut state = core.raw.state.lock();
+        if *state == State::Suspended {
+            *state = State::Active;
+            core.is_suspended.store(false, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Starts a suspend or a resume. No operation is admitted during either.
+    fn begin_change(&self, name: &'static str, from: State) -> Result<()> {
+        self.core.check()?;
+        let mut state = self.core.raw.state.lock();
+        self.core.check_state(name, *state, &[from])?;
+        *state = State::Suspended;
+        self.core.is_suspended.store(true, Ordering::Relaxed);
+        drop(state);
+        Ok(self.core.channel.begin(Operation::named(name))?)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if backend::forked() {
+            // A child must not destroy the stream.
+            std::mem::forget(self.op_stream.clone());
+        }
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("device", &self.core.context.ordinal())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,100 @@
+//! A new C communicator that no handle owns yet.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use gpucomm_bootstrap::backend::{self, Channel};
+use nccl_sys::{Library, ncclComm_t, ncclResult_t};
+
+use super::{Communicator, Core, OpStream, RawComm, Stop};
+use crate::library::status_of;
+use crate::{Config, Error, Result};
+
+/// A new C communicator. It is aborted unless a handle claims it.
+pub(crate) struct Unclaimed {
+    raw: Arc<RawComm>,
+    is_claimed: bool,
+}
+
+impl Unclaimed {
+    /// # Safety
+    ///
+    /// `raw` is a communicator that nothing else owns.
+    pub(crate) unsafe fn new(library: &'static Library, raw: ncclComm_t) -> Self {
+        Self {
+            // SAFETY: the caller hands it over.
+            raw: unsafe { RawComm::new(library, raw, true) },
+            is_claimed: false,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Before it returns, `init` leaves null or a new communicator where its argument points.
+    pub(crate) unsafe fn make(
+        library: &'static Library,
+        name: &'static str,
+        init: impl FnOnce(*mut ncclComm_t) -> ncclResult_t,
+    ) -> Result<Self> {
+        // Leaked, since a non-blocking constructor may write the result again from its thread.
+        let out = Box::into_raw(Box::new(std::ptr::null_mut()));
+        let status = init(out);
+        let first = status_of(library, name, status)?;
+        // SAFETY: `out` is live, and holds a communicator since the call was accepted.
+        let made = unsafe { Self::new(library, out.read_volatile()) };
+        // SAFETY: nothing else has the communicator yet.
+        unsafe { made.raw.poll_from(name, first, || Ok(())) }?;
+        // SAFETY: NCCL has finished with it.
+        drop(unsafe { Box::from_raw(out) });
+        Ok(made)
+    }
+
+    /// Waits until the child of a non-blocking communicator is ready.
+    pub(crate) fn poll_until_done(
+        &self,
+        name: &'static str,
+        is_nonblocking: bool,
+        give_up: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        self.raw
+            .is_nonblocking
+            .store(is_nonblocking, Ordering::Relaxed);
+        // SAFETY: nothing else has the communicator yet.
+        unsafe { self.raw.poll_from(name, self.raw.poll(name)?, give_up) }
+    }
+
+    pub(crate) fn rank_and_size(&self) -> Result<(usize, usize)> {
+        // SAFETY: nothing else has the communicator yet.
+        unsafe { self.raw.rank_and_size() }
+    }
+
+    pub(crate) fn claim(
+        mut self,
+        channel: Channel,
+        op_stream: OpStream,
+        members: Option<Vec<usize>>,
+        config: Config,
+    ) -> Communicator {
+        self.is_claimed = true;
+        let raw_comm = self.raw.clone();
+        Communicator::new(
+            Core::new(
+                raw_comm,
+                channel,
+                op_stream.stream.context(),
+                members,
+                config,
+            ),
+            op_stream,
+        )
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if !self.is_claimed && !backend::forked() {
+            self.raw
+                .stop(Error::Aborted { how: "aborted" }, Stop::Everything);
+        }
+    }
+}

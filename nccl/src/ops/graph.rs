@@ -1,0 +1,257 @@
+//! CUDA graphs that keep their communicators and buffers alive.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUstreamCaptureMode};
+use cudarc::driver::{CudaStream, result};
+use gpucomm_bootstrap::backend;
+use gpucomm_buffer::{Lease, Region};
+
+use super::call::Announcement;
+use super::group::{Batch, recycle};
+use super::submit::{Purpose, abandon, submit};
+use crate::comm::locked_all;
+use crate::{Communicator, Error, Group, Result};
+
+/// Operations that were captured once, and are replayed with one launch.
+///
+/// It keeps its buffers and communicators alive, so the handles that went into it may be dropped.
+#[must_use = "a graph does nothing until it is launched"]
+pub struct Graph {
+    exec: CUgraphExec,
+    graph: CUgraph,
+    comm: Communicator,
+    users: Vec<User>,
+    /// Each operation, with the index of its communicator in `users`.
+    operations: Vec<(usize, Announcement)>,
+    regions: Vec<Region>,
+    /// Empty between launches; kept for its allocation.
+    leases: Vec<Lease<'static>>,
+}
+
+// SAFETY: a graph may be used from any thread, one at a time, and launching takes `&mut self`.
+unsafe impl Send for Graph {}
+// SAFETY: as above.
+unsafe impl Sync for Graph {}
+
+/// A graph's claim on a communicator.
+struct User(Communicator);
+
+impl User {
+    fn new(comm: &Communicator) -> Self {
+        comm.core.raw.graphs.fetch_add(1, Ordering::AcqRel);
+        Self(comm.clone())
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        self.0.core.raw.graphs.fetch_sub(1, Ordering::AcqRel);
+    }
+}
+
+/// A graph that is being captured; see [`Communicator::capture`].
+pub struct Capture<'c> {
+    comm: &'c Communicator,
+    /// Private, so that safe code cannot capture work on buffers that the graph does not keep.
+    stream: Arc<CudaStream>,
+    is_open: bool,
+    graph: Graph,
+}
+
+impl Communicator {
+    /// Captures the steps that `record` adds. Nothing runs until [`Graph::launch`]. Every rank
+    /// captures and launches alike.
+    ///
+    /// ```no_run
+    /// # fn train(comm: &nccl::Communicator, slice: nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
+    /// let mut gradients = nccl::Shared::new(slice);
+    /// let mut graph = comm.capture(|capture| {
+    ///     capture.step(|group| group.all_reduce_in_place(&mut gradients, nccl::Avg))
+    /// })?;
+    /// graph.launch()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn capture(&self, record: impl FnOnce(&mut Capture<'_>) -> Result<()>) -> Result<Graph> {
+        self.core.check_ready("capture")?;
+        if self.op_stream.is_borrowed() {
+            return Err(Error::usage(
+                "capture",
+                "the stream is borrowed; capture in its own framework",
+            ));
+        }
+        let stream = self.stream().fork()?;
+        // Relaxed, since NCCL allocates and connects during capture, as may the caller.
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let graph = Graph {
+            exec: std::ptr::null_mut(),
+            graph: std::ptr::null_mut(),
+            comm: self.clone(),
+            users: Vec::new(),
+            operations: Vec::new(),
+            regions: Vec::new(),
+            leases: Vec::new(),
+        };
+        let mut capture = Capture {
+            comm: self,
+            stream,
+            is_open: true,
+            graph,
+        };
+        record(&mut capture)?;
+        capture.finish()
+    }
+}
+
+impl<'c> Capture<'c> {
+    /// Adds a [group](Communicator::group) that runs after the steps before it. Its buffers must
+    /// be reference-counted, as [`Shared`](crate::Shared) and symmetric memory are.
+    pub fn step<'a, R>(&mut self, record: impl FnOnce(&mut Group<'_, 'a>) -> Result<R>) -> Result<R>
+    where
+        'c: 'a,
+    {
+        let mut batch = Batch::new(Some(Vec::new()));
+        let output = record(&mut batch.group(self.comm))?;
+        let graph = &mut self.graph;
+        if batch
+            .calls
+            .iter()
+            .any(|call| call.comm.core.context != self.comm.core.context)
+        {
+            return Err(Error::usage(
+                "capture",
+                "a graph runs on one GPU; capture one for each",
+            ));
+        }
+        let mut operations = Vec::new();
+        for call in &batch.calls {
+            let is_same = |user: &User| Arc::ptr_eq(&user.0.core, &call.comm.core);
+            let user = graph.users.iter().position(is_same).unwrap_or_else(|| {
+                // Replays run on the graph's stream, so that communicator must wait for it too.
+                graph.users.push(User::new(
+                    &call.comm.with_op_stream(self.comm.op_stream.clone()),
+                ));
+                graph.users.len() - 1
+            });
+            operations.push((user, call.announcement()));
+        }
+        graph.regions.extend(batch.kept.take().unwrap_or_default());
+        self.comm.core.context.bind_to_thread()?;
+        submit(&batch.calls, Purpose::Capture(self.stream.cu_stream()))?;
+        graph.operations.extend(operations);
+        Ok(output)
+    }
+
+    /// The stream under capture, to add kernels between steps.
+    ///
+    /// # Safety
+    ///
+    /// Whatever is launched on it stays valid for as long as the graph can run, and the capture is
+    /// not ended through it. As in any capture, cudarc's event tracking must be off.
+    pub unsafe fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.is_open = false;
+        self.comm.core.context.bind_to_thread()?;
+        // SAFETY: `self` owns the stream.
+        self.graph.graph = unsafe { result::stream::end_capture(self.stream.cu_stream()) }?;
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Graph> {
+        self.end()?;
+        let graph = &mut self.graph;
+        // SAFETY: the graph was just captured, and `exec` is writable.
+        unsafe { sys::cuGraphInstantiateWithFlags(&mut graph.exec, graph.graph, 0) }.result()?;
+        Ok(Graph {
+            exec: std::mem::take(&mut graph.exec),
+            graph: std::mem::take(&mut graph.graph),
+            comm: graph.comm.clone(),
+            users: std::mem::take(&mut graph.users),
+            operations: std::mem::take(&mut graph.operations),
+            regions: std::mem::take(&mut graph.regions),
+            leases: Vec::new(),
+        })
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        if self.is_open
+            && let Err(error) = self.end()
+        {
+            tracing::debug!(%error, "ending an abandoned capture");
+        }
+    }
+}
+
+impl Graph {
+    /// Replays the steps on the stream of the handle that captured them. Stream-ordered, and
+    /// collective if its operations are.
+    pub fn launch(&mut self) -> Result<()> {
+        const NAME: &str = "a graph launch";
+        let (comm, users) = (&self.comm, &self.users);
+        comm.core.check_process()?;
+        users
+            .iter()
+            .try_for_each(|user| user.0.core.check_ready(NAME))?;
+        comm.core.context.bind_to_thread()?;
+        comm.op_stream.refuse_capture()?;
+        let mut leases: Vec<Lease<'_>> = std::mem::take(&mut self.leases);
+        for region in &self.regions {
+            leases.push(region.lease(comm.stream())?);
+        }
+        let announce = |&(user, operation): &(usize, Announcement)| operation.send(&users[user].0);
+        let launched = self
+            .operations
+            .iter()
+            .try_for_each(announce)
+            .and_then(|()| {
+                locked_all(users.iter().map(|user| &*user.0.core), NAME, &mut || {
+                    // SAFETY: the communicators are locked and active, and the buffers are leased.
+                    Ok(unsafe { result::graph::launch(self.exec, comm.op_stream.raw) }?)
+                })
+            });
+        let launched =
+            launched.map_err(|error| abandon(users.iter().map(|user| &*user.0.core), error));
+        self.leases = recycle(leases);
+        launched
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if backend::forked() {
+            return std::mem::forget(std::mem::take(&mut self.regions));
+        }
+        let context = &self.comm.core.context;
+        context.record_err(context.bind_to_thread());
+        // SAFETY: `self` owns both. CUDA frees them once the replays in flight have run.
+        unsafe {
+            if !self.exec.is_null() {
+                context.record_err(result::graph::exec_destroy(self.exec));
+            }
+            if !self.graph.is_null() {
+                context.record_err(result::graph::destroy(self.graph));
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("operations", &self.operations.len())
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Capture<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Capture").field(&self.graph).finish()
+    }
+}

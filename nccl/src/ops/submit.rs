@@ -1,0 +1,219 @@
+//! Handing checked operations to NCCL, under the locks that it needs.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUstream;
+use gpucomm_buffer::stream::order;
+use nccl_sys::{ncclResult_t, ncclSimInfo_t};
+
+use super::call::{Call, Kind};
+use crate::comm::{Core, Stop, in_lock_order, locked_all};
+use crate::library::{Status, status_of};
+use crate::{Error, Result};
+
+/// What becomes of a batch of calls.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    /// Each runs on its communicator's stream.
+    Launch,
+    /// They are captured from this stream. The job hears of them at each replay.
+    Capture(CUstream),
+    /// NCCL only says how long they would take.
+    Estimate,
+}
+
+/// Launches one operation by itself.
+///
+/// The path to here and on to NCCL is always inlined. The kind of call is then a constant, and calls
+/// and leases are not copied through memory, which took a quarter of this crate's time in a call.
+#[inline(always)]
+pub(crate) fn launch(call: Call<'_>) -> Result<()> {
+    let (comm, core) = (call.comm, &*call.comm.core);
+    if call.kind.is_transfer() || call.needs_group() || comm.op_stream.is_borrowed() {
+        return submit(&[call], Purpose::Launch).map(drop);
+    }
+    prepare(&call)?;
+    call.announce().map_err(|error| core.fail(error))?;
+    let launched = core.locked(call.name, || {
+        // SAFETY: the communicator is locked and active, and the stream is its own.
+        if unsafe { call.issue(comm.op_stream.raw) }? == Status::InProgress {
+            // SAFETY: as above.
+            unsafe { wait_for_launch(core, call.name) }?;
+        }
+        Ok(())
+    });
+    launched.map_err(|error| abandon([core], error))
+}
+
+/// Submits operations as one NCCL group. Returns the estimate, if that is the purpose.
+pub(crate) fn submit(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
+    if calls.is_empty() {
+        return Ok(Duration::ZERO);
+    }
+    check_transfers_to_self(calls)?;
+    let is_launch = matches!(purpose, Purpose::Launch);
+    if !matches!(purpose, Purpose::Capture(_)) {
+        calls.iter().try_for_each(prepare)?;
+        calls
+            .iter()
+            .try_for_each(|call| bridge(call, Moment::Before))?;
+    }
+    let announced = if is_launch {
+        calls.iter().try_for_each(Call::announce)
+    } else {
+        Ok(())
+    };
+    // SAFETY: `locked_all` locks every communicator and checks that it is active.
+    let mut issue = || unsafe { issue_group(calls, purpose) };
+    let submitted = announced.and_then(|()| locked_all(users(calls), calls[0].name, &mut issue));
+    let submitted = submitted.map_err(|error| abandon(users(calls), error));
+    if !matches!(purpose, Purpose::Capture(_)) {
+        calls
+            .iter()
+            .try_for_each(|call| bridge(call, Moment::After))?;
+    }
+    submitted
+}
+
+/// The checks that need CUDA. They come last, and still leave the communicator usable.
+#[inline]
+fn prepare(call: &Call<'_>) -> Result<()> {
+    call.comm.core.context.bind_to_thread()?;
+    if call.is_tracked {
+        call.comm.op_stream.refuse_capture()?;
+    }
+    Ok(())
+}
+
+enum Moment {
+    Before,
+    After,
+}
+
+/// Leases order cudarc's stream, so a stream borrowed from another framework is ordered against that.
+fn bridge(call: &Call<'_>, direction: Moment) -> Result<()> {
+    let (op_stream, own) = (&call.comm.op_stream, call.comm.stream().cu_stream());
+    if op_stream.raw == own || !call.is_tracked {
+        return Ok(());
+    }
+    let (first, then) = match direction {
+        Moment::Before => (own, op_stream.raw),
+        Moment::After => (op_stream.raw, own),
+    };
+    // SAFETY: both streams of a lane are live and in its context.
+    Ok(unsafe { order(op_stream.stream.context(), first, then) }?)
+}
+
+/// NCCL copies a transfer to oneself only if both halves are in one group, and trusts their sizes.
+fn check_transfers_to_self(calls: &[Call<'_>]) -> Result<()> {
+    for core in in_lock_order(users(calls)) {
+        let sizes = |sends: bool| {
+            calls.iter().filter_map(move |call| {
+                let is_wanted = match call.kind {
+                    Kind::Send(peer) => sends && peer == core.rank,
+                    Kind::Recv(peer) => !sends && peer == core.rank,
+                    _ => false,
+                };
+                let is_ours = std::ptr::eq(&*call.comm.core, core);
+                (is_wanted && is_ours).then_some((call.count, call.data_type))
+            })
+        };
+        if !sizes(true).eq(sizes(false)) {
+            let problem = "each send to this rank itself needs a receive of the same length and \
+                           type in the same group";
+            return Err(Error::usage("send", problem));
+        }
+        // Its part for this rank would join the same queues, and shift the pairs.
+        let shares_queues = |call: &&Call<'_>| {
+            std::ptr::eq(&*call.comm.core, core)
+                && call.kind.is_made_of_transfers()
+                && !call.kind.is_transfer()
+        };
+        if let Some(other) = sizes(true).next().and(calls.iter().find(shares_queues)) {
+            let problem = "a send to this rank itself cannot share its group; use two groups";
+            return Err(Error::usage(other.name, problem));
+        }
+    }
+    Ok(())
+}
+
+/// The communicator of each call.
+fn users<'a>(calls: &[Call<'a>]) -> impl Iterator<Item = &'a Core> + Clone {
+    calls.iter().map(|call| &*call.comm.core)
+}
+
+/// # Safety
+///
+/// Every communicator of `calls` is locked and active.
+unsafe fn issue_group(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
+    let library = calls[0].comm.core.raw.library;
+    let end = library.ncclGroupEnd()?;
+    let simulate = match purpose {
+        Purpose::Estimate => Some(library.ncclGroupSimulateEnd()?),
+        _ => None,
+    };
+    // SAFETY: the group is ended below on every path, and no user code runs before that.
+    status_of(library, "ncclGroupStart", unsafe {
+        library.ncclGroupStart()?()
+    })?;
+    let spans_communicators = in_lock_order(users(calls)).nth(1).is_some();
+    let issued = calls.iter().try_for_each(|call| {
+        let stream = match purpose {
+            Purpose::Capture(stream) => stream,
+            _ => call.comm.op_stream.raw,
+        };
+        if spans_communicators {
+            // NCCL reads a default stream as that of the current context.
+            call.comm.core.context.bind_to_thread()?;
+        }
+        // SAFETY: the caller holds the locks, the stream is live, and the group is open.
+        unsafe { call.issue(stream) }.map(drop)
+    });
+    let mut info = ncclSimInfo_t::new(library.version());
+    // SAFETY: this thread opened the group, and `info` is initialized.
+    let status = unsafe { simulate.map_or_else(|| end(), |simulate| simulate(&mut info)) };
+    issued?;
+    if status_of(library, "ncclGroupEnd", status)? == Status::InProgress {
+        for core in in_lock_order(users(calls)) {
+            // SAFETY: the caller holds the locks.
+            unsafe { wait_for_launch(core, "ncclGroupEnd") }?;
+        }
+    }
+    Ok(Duration::try_from_secs_f32(info.estimatedTime / 1e6).unwrap_or_default())
+}
+
+/// Waits until a non-blocking communicator has launched its work, so that leases may end.
+///
+/// # Safety
+///
+/// The communicator is locked and active.
+#[cold]
+unsafe fn wait_for_launch(core: &Core, name: &'static str) -> Result<()> {
+    // SAFETY: the caller holds the lock.
+    unsafe {
+        core.raw
+            .poll_until_done(name, ncclResult_t::ncclInProgress, || core.check())
+    }
+}
+
+/// Gives up an operation that peers may be waiting for, and returns the best account of why. The
+/// caller holds no lock.
+#[cold]
+pub(crate) fn abandon<'a>(
+    cores: impl IntoIterator<Item = &'a Core, IntoIter: Clone>,
+    error: Error,
+) -> Error {
+    in_lock_order(cores.into_iter()).fold(error, |error, core| {
+        let (error, raw_comm) = (core.fail(error), &core.raw);
+        // Until it has stopped, a thread of NCCL's may launch work on buffers about to be freed.
+        if raw_comm.is_nonblocking.load(Ordering::Relaxed)
+            && raw_comm.is_owned
+            && !raw_comm.stop(error.clone(), Stop::Operations)
+            && let Err(failure) = core.channel.check()
+        {
+            core.channel.exit(&failure);
+        }
+        error
+    })
+}

@@ -1,0 +1,241 @@
+//! Launching kernels that call NVSHMEM.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUdevice_attribute, CUdeviceptr, CUfunction, CUresult};
+use cudarc::driver::{CudaStream, DeviceRepr, DriverError, LaunchConfig, result};
+use gpucomm_bootstrap::backend::Operation;
+use gpucomm_buffer::{Buffer, BufferMut, Lease};
+
+use super::module::refusal;
+use crate::runtime::Runtime;
+use crate::{Error, Module, Result, Team};
+
+/// A kernel of a [`Module`], which it keeps loaded.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    name: &'static str,
+    function: CUfunction,
+    module: Module,
+}
+
+// SAFETY: the driver lets any thread use a function once its context is current.
+unsafe impl Send for Kernel {}
+// SAFETY: as above, and its functions are thread-safe.
+unsafe impl Sync for Kernel {}
+
+impl Module {
+    /// The `extern "C" __global__` function called `name`.
+    pub fn kernel(&self, name: &'static str) -> Result<Kernel> {
+        self.0.world.runtime.bind()?;
+        let missing = || {
+            refusal(
+                self.0.name,
+                format!("it has no extern \"C\" kernel {name:?}"),
+            )
+        };
+        let symbol = CString::new(name).map_err(|_| missing())?;
+        // SAFETY: the module is loaded.
+        match unsafe { result::module::get_function(self.0.handle, symbol) } {
+            Err(DriverError(CUresult::CUDA_ERROR_NOT_FOUND)) => Err(missing()),
+            function => Ok(Kernel {
+                name,
+                function: function?,
+                module: self.clone(),
+            }),
+        }
+    }
+}
+
+impl Kernel {
+    /// Begins a launch on `stream`. Add the arguments in the kernel's order.
+    pub fn launch_builder<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Launch<'a> {
+        let error = self.runtime().enter(stream).err();
+        Launch {
+            kernel: self,
+            stream,
+            arguments: Vec::new(),
+            error,
+        }
+    }
+
+    /// The most blocks of this shape that the GPU can run at once, and so the largest grid for
+    /// [`Launch::launch_collective`].
+    #[doc(alias = "nvshmemx_collective_launch_query_gridsize")]
+    pub fn max_blocks(&self, threads: u32, shared_mem_bytes: u32) -> Result<u32> {
+        self.runtime().bind()?;
+        let count = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let multiprocessors = self.runtime().context.attribute(count)?;
+        // SAFETY: the module keeps the function loaded.
+        let each = unsafe {
+            result::occupancy::max_active_block_per_multiprocessor(
+                self.function,
+                threads.try_into().unwrap_or(i32::MAX),
+                shared_mem_bytes as usize,
+            )
+        }?;
+        Ok((multiprocessors * each) as u32)
+    }
+
+    /// The driver's handle, for setting attributes. It is valid while `self` exists.
+    pub fn cu_function(&self) -> CUfunction {
+        self.function
+    }
+
+    fn runtime(&self) -> &Runtime {
+        &self.module.0.world.runtime
+    }
+}
+
+#[derive(Debug)]
+enum Argument<'a> {
+    /// Points to a value that is borrowed for `'a`.
+    Value(*const c_void),
+    Buffer(
+        CUdeviceptr,
+        #[expect(dead_code, reason = "held until the launch")] Lease<'a>,
+    ),
+}
+
+/// The arguments of one launch. A refused argument is reported by the launch.
+///
+/// Launching is `unsafe`, as in cudarc, because nothing can check what a kernel does:
+///
+/// ```no_run
+/// # use nvshmem::{Kernel, Symmetric, cudarc::driver::*};
+/// # fn f(fill: Kernel, data: Symmetric<f32>, stream: std::sync::Arc<CudaStream>) -> nvshmem::Result<()> {
+/// let launch = fill.launch_builder(&stream).buffer(&data).value(&1.5f32);
+/// unsafe { launch.launch(LaunchConfig::for_num_elems(1024)) }
+/// # }
+/// ```
+///
+/// ```compile_fail,E0133
+/// # use nvshmem::{Kernel, Symmetric, cudarc::driver::*};
+/// # fn f(fill: Kernel, data: Symmetric<f32>, stream: std::sync::Arc<CudaStream>) -> nvshmem::Result<()> {
+/// let launch = fill.launch_builder(&stream).buffer(&data).value(&1.5f32);
+/// launch.launch(LaunchConfig::for_num_elems(1024))
+/// # }
+/// ```
+#[derive(Debug)]
+#[must_use = "nothing runs until it is launched"]
+pub struct Launch<'a> {
+    kernel: &'a Kernel,
+    stream: &'a Arc<CudaStream>,
+    arguments: Vec<Argument<'a>>,
+    error: Option<Error>,
+}
+
+impl<'a> Launch<'a> {
+    /// Adds an argument that is passed by value.
+    pub fn value<T: DeviceRepr>(mut self, value: &'a T) -> Self {
+        self.arguments
+            .push(Argument::Value(std::ptr::from_ref(value).cast()));
+        self
+    }
+
+    /// Adds a pointer to symmetric memory, or to other memory that the kernel only reads.
+    pub fn buffer(self, buffer: &'a impl Buffer) -> Self {
+        self.lease(|stream| buffer.lease(stream))
+    }
+
+    /// Adds a pointer to memory that the kernel writes.
+    pub fn buffer_mut(self, buffer: &'a mut impl BufferMut) -> Self {
+        self.lease(|stream| buffer.lease_mut(stream))
+    }
+
+    /// Adds a team, as an `nvshmem_team_t`.
+    pub fn team(self, team: &'a Team) -> Self {
+        self.value(&team.state.handle)
+    }
+
+    fn lease(
+        mut self,
+        lease: impl FnOnce(&'a CudaStream) -> Result<Lease<'a>, gpucomm_buffer::Error>,
+    ) -> Self {
+        if self.error.is_none() {
+            match lease(self.stream) {
+                Ok(lease) => self.arguments.push(Argument::Buffer(lease.ptr(), lease)),
+                Err(error) => self.error = Some(error.into()),
+            }
+        }
+        self
+    }
+
+    /// Launches a kernel that does not wait for other PEs. Stream-ordered.
+    ///
+    /// # Safety
+    ///
+    /// The arguments match the kernel's parameters, and the kernel stays within its buffers.
+    pub unsafe fn launch(mut self, config: LaunchConfig) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)?;
+        self.kernel.runtime().enter(self.stream)?;
+        // SAFETY: the caller vouches for the kernel and its arguments.
+        unsafe { self.enqueue(config, false) }
+    }
+
+    /// Launches a kernel that waits for other members of `team`, or runs the team's collectives.
+    ///
+    /// Collective and stream-ordered. The launch is cooperative where the GPU supports that, so all
+    /// blocks run at once; a grid above [`Kernel::max_blocks`] is refused.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Launch::launch`].
+    #[doc(alias = "nvshmemx_collective_launch")]
+    pub unsafe fn launch_collective(mut self, team: &Team, config: LaunchConfig) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)?;
+        let (kernel, runtime) = (self.kernel, self.kernel.runtime());
+        let volume = |(x, y, z): (u32, u32, u32)| x.saturating_mul(y).saturating_mul(z);
+        let (blocks, threads) = (volume(config.grid_dim), volume(config.block_dim));
+        let most = kernel.max_blocks(threads, config.shared_mem_bytes)?;
+        if !(1..=most).contains(&blocks) {
+            let problem = format!(
+                "{blocks} blocks of {threads} threads cannot all run at once; this GPU takes 1 to {most}"
+            );
+            return Err(Error::invalid(kernel.name, problem));
+        }
+        let cooperative = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
+        let is_cooperative = runtime.context.attribute(cooperative)? != 0;
+        let operation = Operation::named(kernel.name);
+        // SAFETY: the caller vouches for the kernel and its arguments.
+        team.state
+            .submit(runtime, operation, self.stream, |_| unsafe {
+                self.enqueue(config, is_cooperative)
+            })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Launch::launch`].
+    unsafe fn enqueue(&self, config: LaunchConfig, is_cooperative: bool) -> Result<()> {
+        let pointers = self.arguments.iter().map(|argument| match argument {
+            Argument::Value(value) => value.cast_mut(),
+            Argument::Buffer(address, _) => std::ptr::from_ref(address).cast_mut().cast(),
+        });
+        let mut pointers: Vec<*mut c_void> = pointers.collect();
+        let launch = if is_cooperative {
+            result::launch_cooperative_kernel
+        } else {
+            result::launch_kernel
+        };
+        let LaunchConfig {
+            grid_dim,
+            block_dim,
+            shared_mem_bytes,
+        } = config;
+        let (function, stream) = (self.kernel.function, self.stream.cu_stream());
+        // SAFETY: the driver only reads the arguments, during this call. The leases keep the
+        // buffers, and the module is unloaded only after the GPU has drained.
+        Ok(unsafe {
+            launch(
+                function,
+                grid_dim,
+                block_dim,
+                shared_mem_bytes,
+                stream,
+                &mut pointers,
+            )
+        }?)
+    }
+}

@@ -1,0 +1,94 @@
+//! Local buffers that a network transport may use.
+
+use gpucomm_buffer::{Buffer, Region};
+
+use crate::error::check;
+use crate::ffi::pointer;
+use crate::runtime::Release;
+use crate::{Error, Result, World};
+
+/// Keeps a local buffer allocated and registered with NVSHMEM's transports.
+///
+/// Dropping it unregisters the buffer once the GPU is idle. If that takes over 1.5 s, the world's
+/// next registration or allocation does so, or its end.
+#[derive(Debug)]
+#[must_use = "the buffer is unregistered when this is dropped"]
+pub struct Registration {
+    /// `None` if there was nothing to register.
+    region: Option<Region>,
+    world: World,
+}
+
+impl World {
+    /// Lets `buffer` be the local side of transfers with PEs that are reached over a network.
+    ///
+    /// Local and blocking. The buffer must be reference-counted, such as a [`Shared`](crate::Shared).
+    /// Symmetric memory needs no registration, and neither do transfers with mapped PEs.
+    #[doc(
+        alias = "nvshmemx_buffer_register",
+        alias = "nvshmemx_buffer_unregister"
+    )]
+    pub fn register(&self, buffer: &impl Buffer) -> Result<Registration> {
+        let runtime = &self.runtime;
+        runtime.bind()?;
+        let refuse = |problem| Error::invalid("register", problem);
+        let region = buffer.region().ok_or_else(|| {
+            refuse("the buffer could be freed while it is registered; wrap it with Shared::new")
+        })?;
+        if region.context().cu_ctx() != runtime.context.cu_ctx() {
+            return Err(refuse(
+                "the buffer belongs to another context; use World::context",
+            ));
+        }
+        let range = region.ptr()..region.ptr() + region.num_bytes() as u64;
+        if range.is_empty() || runtime.heap.lock().contains(&range) {
+            return Ok(Registration {
+                region: None,
+                world: self.clone(),
+            });
+        }
+
+        // The library may still know of this buffer.
+        if !runtime.releases.lock().is_empty() {
+            runtime.drain(&runtime.world().channel)?;
+        }
+        let _guard = runtime
+            .world()
+            .channel
+            .uninterruptible("nvshmemx_buffer_register");
+        let _calls = runtime.calls.lock();
+        if runtime.registry.lock().overlaps(&range) {
+            return Err(refuse(
+                "part of the buffer is registered; drop that registration first",
+            ));
+        }
+        let register = runtime.library.nvshmemx_buffer_register()?;
+        // SAFETY: this is device memory, which the region keeps until it has been unregistered.
+        let status = unsafe { register(pointer(range.start), region.num_bytes()) };
+        check("nvshmemx_buffer_register", status)?;
+        runtime.registry.lock().0.push(range);
+        Ok(Registration {
+            region: Some(region),
+            world: self.clone(),
+        })
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let Some(region) = self.region.take() else {
+            return;
+        };
+        let runtime = &self.world.runtime;
+        if !gpucomm_bootstrap::backend::forked() {
+            // From here on no transfer is admitted, so the drain below covers them all.
+            let _calls = runtime.calls.lock();
+            runtime
+                .registry
+                .lock()
+                .0
+                .retain(|known| known.start != region.ptr());
+        }
+        runtime.release(Release::Buffer(region));
+    }
+}

@@ -1,0 +1,259 @@
+//! Symmetric memory: its handle, its parts, and copies to and from the host.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Range, RangeBounds};
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaSlice, CudaStream, DriverError, result};
+use gpucomm_bootstrap::backend;
+use gpucomm_buffer::{Element, check_range};
+
+use crate::error::{check_len, check_pe};
+use crate::ffi::pointer;
+use crate::runtime::Runtime;
+use crate::{Result, World};
+
+/// Device memory that exists on every PE, and that every PE can read and write.
+///
+/// This is a reference-counted handle: clones and [slices](Symmetric::slice) share the memory, and
+/// keep the world alive. Dropping the last one never communicates. The memory is freed by a later
+/// [allocation](World::alloc) or [`World::reclaim`], once all PEs have dropped it and finished their
+/// queued work.
+///
+/// Nothing tracks who uses the memory. Order its uses with streams, barriers and signals.
+///
+/// # Why this is safe
+///
+/// No Rust reference ever points into the memory, and every bit pattern is a valid `T`, so a race
+/// gives unspecified numbers and nothing worse. A range that fits here fits on every PE, because
+/// all have agreed on the block's size and place, and none frees it while another has a handle.
+///
+/// A type with invalid values cannot be allocated:
+///
+/// ```no_run
+/// # fn f(world: nvshmem::World) {
+/// let flags = world.alloc::<u8>(8);
+/// # }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # fn f(world: nvshmem::World) {
+/// let flags = world.alloc::<bool>(8);
+/// # }
+/// ```
+///
+/// And the elements can be copied, but not borrowed:
+///
+/// ```no_run
+/// # fn f(data: nvshmem::Symmetric<u8>, stream: std::sync::Arc<nvshmem::cudarc::driver::CudaStream>) {
+/// let first: &u8 = &data.to_vec(&stream).unwrap()[0];
+/// # }
+/// ```
+///
+/// ```compile_fail,E0608
+/// # fn f(data: nvshmem::Symmetric<u8>) {
+/// let first: &u8 = &data[0];
+/// # }
+/// ```
+pub struct Symmetric<T> {
+    pub(crate) address: CUdeviceptr,
+    len: usize,
+    pub(crate) alias: Alias<T>,
+    pub(crate) allocation: Arc<Allocation>,
+}
+
+impl<T> Symmetric<T> {
+    pub(crate) fn new(allocation: Allocation, len: usize) -> Self {
+        let (address, alias) = (allocation.address, Alias(OnceLock::new()));
+        Self {
+            address,
+            len,
+            alias,
+            allocation: Arc::new(allocation),
+        }
+    }
+
+    /// The number of elements on each PE.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn num_bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
+    /// The world that the memory belongs to.
+    pub fn world(&self) -> World {
+        World {
+            runtime: self.allocation.runtime.clone(),
+        }
+    }
+
+    /// Another handle, to the elements in `range`.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let Range { start, end } = check_range(range, self.len)?;
+        Ok(Self {
+            address: self.address + (start * size_of::<T>()) as u64,
+            len: end - start,
+            ..self.clone()
+        })
+    }
+
+    /// The device address of this PE's first element, which kernels can also give to NVSHMEM to
+    /// name another PE's. It is valid while a handle exists.
+    #[inline]
+    pub fn as_ptr(&self) -> CUdeviceptr {
+        self.address
+    }
+
+    /// The address at which kernels on this GPU can load and store the first element of `pe`.
+    /// `None` if that PE's memory is not mapped, or the buffer is empty.
+    #[doc(alias = "nvshmem_ptr")]
+    pub fn peer_ptr(&self, pe: usize) -> Result<Option<CUdeviceptr>> {
+        let runtime = self.runtime();
+        let pe = check_pe(pe, runtime.n_pes)?;
+        runtime.bind()?;
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let _calls = runtime.calls.lock();
+        // SAFETY: the address lies in the heap, and the PE exists.
+        let peer = unsafe { runtime.library.nvshmem_ptr()?(pointer(self.address), pe) };
+        Ok((!peer.is_null()).then(|| peer.expose_provenance() as CUdeviceptr))
+    }
+
+    #[inline]
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.allocation.runtime
+    }
+
+    #[inline]
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        self.address..self.address + self.num_bytes() as u64
+    }
+
+    /// The address of the element at `index`, if it exists.
+    #[inline]
+    pub(crate) fn address_of(&self, index: usize) -> Result<CUdeviceptr> {
+        check_range(index..=index, self.len)?;
+        Ok(self.address + (index * size_of::<T>()) as u64)
+    }
+}
+
+impl<T: Element> Symmetric<T> {
+    /// Copies `src`, of the same length, to this PE's elements after the work on `stream`.
+    ///
+    /// Blocking, as [`World::synchronize`] is.
+    pub fn copy_from_host(&self, src: &[T], stream: &Arc<CudaStream>) -> Result<()> {
+        check_len("copy_from_host", "source", self.len, src.len())?;
+        self.copy("copy_from_host", stream, || {
+            // SAFETY: the lengths are equal, and `copy` waits until `src` has been read.
+            unsafe { result::memcpy_htod_async(self.address, src, stream.cu_stream()) }
+        })
+    }
+
+    /// Copies this PE's elements to `dst`, of the same length, after the work on `stream`.
+    ///
+    /// Blocking, as [`World::synchronize`] is.
+    pub fn copy_to_host(&self, dst: &mut [T], stream: &Arc<CudaStream>) -> Result<()> {
+        check_len("copy_to_host", "destination", self.len, dst.len())?;
+        self.copy("copy_to_host", stream, || {
+            // SAFETY: the lengths are equal, any bits are a valid `T`, and `copy` waits until
+            // `dst` has been written.
+            unsafe { result::memcpy_dtoh_async(dst, self.address, stream.cu_stream()) }
+        })
+    }
+
+    /// This PE's elements after the work on `stream`.
+    ///
+    /// Blocking, as [`World::synchronize`] is.
+    pub fn to_vec(&self, stream: &Arc<CudaStream>) -> Result<Vec<T>> {
+        let mut values = vec![T::default(); self.len];
+        self.copy_to_host(&mut values, stream)?;
+        Ok(values)
+    }
+
+    fn copy(
+        &self,
+        what: &'static str,
+        stream: &CudaStream,
+        copy: impl FnOnce() -> Result<(), DriverError>,
+    ) -> Result<()> {
+        // A copy that borrows host memory cannot be abandoned, so wait for the peers before it.
+        self.runtime().synchronize(what, stream)?;
+        if !self.is_empty() {
+            let _guard = self.runtime().world().channel.uninterruptible(what);
+            copy()?;
+            // SAFETY: the stream is live. cudarc's own method could return early, with an error
+            // that it had put aside.
+            unsafe { result::stream::synchronize(stream.cu_stream()) }?;
+        }
+        Ok(())
+    }
+}
+
+impl<T> Clone for Symmetric<T> {
+    /// Another handle to the same memory.
+    #[inline]
+    fn clone(&self) -> Self {
+        let Self { address, len, .. } = *self;
+        Self {
+            address,
+            len,
+            alias: Alias(OnceLock::new()),
+            allocation: self.allocation.clone(),
+        }
+    }
+}
+
+impl<T> fmt::Debug for Symmetric<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Symmetric")
+            .field("address", &format_args!("{:#x}", self.address))
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}
+
+/// One block of the heap, which all handles to its parts share.
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    pub runtime: Arc<Runtime>,
+    /// Zero for an empty block.
+    pub address: CUdeviceptr,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // `nvshmem_free` holds a barrier, and a drop may happen on one PE only.
+        if !backend::forked() {
+            self.runtime.heap.lock().retire(self.address);
+        }
+    }
+}
+
+/// A cudarc slice that gives out views. It must never free, nor be lent as `&mut CudaSlice`.
+pub(crate) struct Alias<T>(pub OnceLock<ManuallyDrop<CudaSlice<T>>>);
+
+impl<T> Drop for Alias<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(slice) = self.0.take()
+            && !backend::forked()
+        {
+            ManuallyDrop::into_inner(slice).leak();
+        }
+    }
+}

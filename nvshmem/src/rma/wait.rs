@@ -1,0 +1,131 @@
+//! Waiting for other PEs to write to symmetric integers.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use gpucomm_buffer::{Buffer, Element};
+use nvshmem_sys::{Library, cudaStream_t};
+
+use crate::error::check_len;
+use crate::ffi::{pointer, raw};
+use crate::{Result, Symmetric};
+
+/// How a word in memory must compare with a given value for a wait to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Compare {
+    /// The word equals the value.
+    Eq = 0,
+    /// The word differs from the value.
+    Ne = 1,
+    /// The word is greater than the value.
+    Gt = 2,
+    /// The word is at most the value.
+    Le = 3,
+    /// The word is less than the value.
+    Lt = 4,
+    /// The word is at least the value.
+    Ge = 5,
+}
+
+/// The elements, their number, a mask, the comparison, what to compare with, and the stream.
+type Wait<T, With> = unsafe extern "C" fn(*mut T, usize, *const c_int, c_int, With, cudaStream_t);
+
+mod sealed {
+    use super::{Library, Result, Wait};
+
+    pub trait Sealed: Sized {
+        fn all(library: &Library) -> Result<Wait<Self, Self>>;
+        fn each(library: &Library) -> Result<Wait<Self, *mut Self>>;
+    }
+}
+
+/// An integer of 16, 32 or 64 bits, which NVSHMEM can wait on.
+pub trait Waitable: Element + sealed::Sealed {}
+
+macro_rules! waitable {
+    ($($type:ty: $all:ident $each:ident,)*) => {$(
+        impl Waitable for $type {}
+        impl sealed::Sealed for $type {
+            fn all(library: &Library) -> Result<Wait<Self, Self>> {
+                Ok(library.$all()?)
+            }
+            fn each(library: &Library) -> Result<Wait<Self, *mut Self>> {
+                Ok(library.$each()?)
+            }
+        }
+    )*};
+}
+
+waitable! {
+    i16: nvshmemx_short_wait_until_all_on_stream nvshmemx_short_wait_until_all_vector_on_stream,
+    u16: nvshmemx_ushort_wait_until_all_on_stream nvshmemx_ushort_wait_until_all_vector_on_stream,
+    i32: nvshmemx_int32_wait_until_all_on_stream nvshmemx_int32_wait_until_all_vector_on_stream,
+    u32: nvshmemx_uint32_wait_until_all_on_stream nvshmemx_uint32_wait_until_all_vector_on_stream,
+    i64: nvshmemx_int64_wait_until_all_on_stream nvshmemx_int64_wait_until_all_vector_on_stream,
+    u64: nvshmemx_uint64_wait_until_all_on_stream nvshmemx_uint64_wait_until_all_vector_on_stream,
+}
+
+impl<T: Waitable> Symmetric<T> {
+    /// Holds `stream` back until each of this PE's elements compares so with `value`.
+    ///
+    /// Stream-ordered. Follow it with [`World::synchronize`](crate::World::synchronize) to wait
+    /// with a deadline.
+    #[doc(alias = "nvshmem_wait_until", alias = "nvshmem_wait_until_all")]
+    pub fn wait_until(&self, compare: Compare, value: T, stream: &Arc<CudaStream>) -> Result<()> {
+        self.runtime().enter(stream)?;
+        self.wait(T::all(self.runtime().library)?, compare, value, stream)
+    }
+
+    /// Like [`wait_until`](Symmetric::wait_until), with a value of its own for each element.
+    #[doc(alias = "nvshmem_wait_until_all_vector")]
+    pub fn wait_until_each(
+        &self,
+        compare: Compare,
+        values: &impl Buffer<Element = T>,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        self.runtime().enter(stream)?;
+        let values = values.lease(stream)?;
+        check_len(
+            "wait_until_each",
+            "list of values",
+            self.len(),
+            values.len(),
+        )?;
+        self.wait(
+            T::each(self.runtime().library)?,
+            compare,
+            pointer(values.ptr()),
+            stream,
+        )
+    }
+
+    fn wait<With>(
+        &self,
+        wait: Wait<T, With>,
+        compare: Compare,
+        with: With,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        self.runtime().require_mps("wait_until")?;
+        if !self.is_empty() {
+            let (elements, no_mask) = (pointer(self.address), std::ptr::null());
+            self.runtime().world().channel.expect_signals();
+            let _calls = self.runtime().calls.lock();
+            // SAFETY: the elements are symmetric, and the run is not limited. A list of values has
+            // the same length, and the caller's lease keeps it.
+            unsafe {
+                wait(
+                    elements,
+                    self.len(),
+                    no_mask,
+                    compare as c_int,
+                    with,
+                    raw(stream),
+                )
+            };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! The lock on the library, and the transfers that it has yet to complete.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use gpucomm_buffer::stream::{is_same, on_any_thread};
+use nvshmem_sys::Library;
+
+use crate::Result;
+use crate::ffi::{raw, refuse_capture};
+
+/// The right to call the library.
+#[derive(Debug, Default)]
+pub(crate) struct Calls {
+    /// The stream whose non-blocking transfers no quiet has covered yet.
+    pub unfinished: Option<Arc<CudaStream>>,
+}
+
+impl Calls {
+    /// Notes a non-blocking transfer on `stream`.
+    pub fn start_transfer(&mut self, library: &Library, stream: &Arc<CudaStream>) -> Result<()> {
+        self.before_quiet(library, stream)?;
+        self.unfinished = Some(stream.clone());
+        Ok(())
+    }
+
+    /// Prepares a quiet or a barrier on `stream`.
+    ///
+    /// NVSHMEM keeps one record of unfinished transfers for all streams, which any quiet clears. So
+    /// those of another stream must be tied to it now, or its own quiet would not wait for them.
+    #[inline]
+    pub fn before_quiet(&mut self, library: &Library, stream: &CudaStream) -> Result<()> {
+        if let Some(other) = &self.unfinished
+            && !is_same(other.cu_stream(), stream.cu_stream())
+        {
+            refuse_capture(other)?;
+            let other = on_any_thread(other.cu_stream()).cast();
+            // SAFETY: the library is running, `self` is its lock, and the stream is live.
+            unsafe { library.nvshmemx_quiet_on_stream()?(other) };
+        }
+        self.unfinished = None;
+        Ok(())
+    }
+
+    pub fn quiet(&mut self, library: &Library, stream: &CudaStream) -> Result<()> {
+        self.before_quiet(library, stream)?;
+        // SAFETY: the library is running, `self` is its lock, and the stream is live.
+        unsafe { library.nvshmemx_quiet_on_stream()?(raw(stream)) };
+        Ok(())
+    }
+}

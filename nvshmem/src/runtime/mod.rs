@@ -1,0 +1,26 @@
+//! Starting and stopping NVSHMEM, and the state that every handle shares.
+
+mod agreement;
+mod calls;
+mod claim;
+mod finalize;
+mod health;
+mod heap;
+mod init;
+mod plugin;
+mod registry;
+mod release;
+mod settings;
+mod state;
+mod stream_order;
+pub(crate) mod team_state;
+mod world;
+
+pub(crate) use agreement::unanimous;
+pub(crate) use calls::Calls;
+pub(crate) use heap::MIN_ALIGN;
+pub(crate) use release::Release;
+pub(crate) use state::Runtime;
+pub(crate) use stream_order::StreamOrder;
+pub(crate) use team_state::{SplitTeam, TeamState};
+pub use world::World;

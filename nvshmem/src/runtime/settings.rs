@@ -1,0 +1,261 @@
+//! Checks NVSHMEM's settings before the library can crash on them, and reads the limits they set.
+
+use std::ffi::CStr;
+
+use gpucomm_locate::Version;
+
+use crate::{Error, Result};
+
+/// Values by variable name.
+pub(crate) type Variables = std::collections::BTreeMap<String, String>;
+
+pub(crate) const HEAP_SIZE: &str = "NVSHMEM_SYMMETRIC_SIZE";
+pub(crate) const MAX_MEMORY: &str = "NVSHMEM_MAX_MEMORY_PER_GPU";
+pub(crate) const TRANSPORT: &str = "NVSHMEM_REMOTE_TRANSPORT";
+pub(crate) const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
+const GRANULARITY: &str = "NVSHMEM_CUMEM_GRANULARITY";
+const REDUCE_SCRATCH: &str = "NVSHMEM_REDUCE_SCRATCH_SIZE";
+const MAX_TEAMS: &str = "NVSHMEM_MAX_TEAMS";
+
+/// Settings that take a size, each with its least value.
+const SIZES: &[(&str, u64)] = &[
+    (HEAP_SIZE, 0),
+    (MAX_MEMORY, 1 << 20),
+    (GRANULARITY, 1),
+    (REDUCE_SCRATCH, 1 << 10),
+    ("NVSHMEM_FCOLLECT_LL_THRESHOLD", 0),
+    ("NVSHMEM_FCOLLECT_LL128_THRESHOLD", 0),
+    ("NVSHMEM_FCOLLECT_NVLS_THRESHOLD", 0),
+    ("NVSHMEM_REDUCESCATTER_NVLS_THRESHOLD", 0),
+    ("NVSHMEM_TMA_MAX_BLOCKS", 0),
+];
+
+/// Settings that take a whole number, each with its least value.
+const COUNTS: &[(&str, u64)] = &[
+    (MAX_TEAMS, 6),
+    ("NVSHMEM_BARRIER_DISSEM_KVAL", 2),
+    ("NVSHMEM_BARRIER_TG_DISSEM_KVAL", 2),
+    ("NVSHMEM_BCAST_TREE_KVAL", 2),
+    ("NVSHMEM_REDUCE_RECEXCH_KVAL", 2),
+    ("NVSHMEM_FCOLLECT_NTHREADS", 1),
+    ("NVSHMEM_REDUCE_NTHREADS", 1),
+    ("NVSHMEM_REDUCESCATTER_NTHREADS", 1),
+    ("NVSHMEM_MAX_CTAS", 1),
+    ("NVSHMEM_MAX_PEER_STREAMS", 1),
+    ("NVSHMEM_PROXY_REQUEST_BATCH_MAX", 1),
+];
+
+/// The team slots that the predefined teams and their internal subteams may take.
+const RESERVED_TEAM_SLOTS: u64 = 12;
+/// A split team takes one slot itself, and up to two for internal subteams.
+const SLOTS_PER_TEAM: u64 = 3;
+
+/// The limits that NVSHMEM works within. Passing one ends the process or corrupts the library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    /// The size of a heap that cannot grow.
+    pub fixed_heap: u64,
+    /// The address range of a heap that can.
+    pub max_memory: u64,
+    /// The steps in which it grows.
+    pub granularity: u64,
+    /// Whether the settings let it grow.
+    pub may_grow: bool,
+    /// Whether it lies in host memory.
+    pub is_on_host: bool,
+    /// The largest source of NVSHMEM's own reduce-scatter.
+    pub reduce_scatter_bytes: u64,
+    /// How many split teams can exist at once.
+    pub teams: usize,
+}
+
+impl Limits {
+    /// Checks `variables` as release `version` would read them.
+    pub fn new(variables: &Variables, version: Version) -> Result<Self> {
+        let mut numbers = std::collections::BTreeMap::new();
+        let sizes = SIZES.iter().map(|setting| (setting, true));
+        for (&(name, least), is_size) in sizes.chain(COUNTS.iter().map(|setting| (setting, false)))
+        {
+            let Some(text) = variables.get(name) else {
+                continue;
+            };
+            let (number, form) = match is_size {
+                true => (parse_size(text), "a size such as 4096, 512M or 1.5G"),
+                false => (text.trim().parse().ok(), "a whole number"),
+            };
+            let number = number.filter(|&number| number >= least).ok_or_else(|| {
+                Error::setting(name, text, format!("write {form}, of at least {least}"))
+            })?;
+            numbers.insert(name, number);
+        }
+        if let Some(transport) = variables.get(TRANSPORT) {
+            check_transport(transport, version)?;
+        }
+        if let Some(patterns) = variables.get(INTERFACE) {
+            check_interface(patterns, &interfaces())?;
+        }
+
+        let number = |name, default| numbers.get(name).copied().unwrap_or(default);
+        let has_larger_defaults = version >= Version::new(3, 9, 0);
+        let (max_memory, max_teams) = match has_larger_defaults {
+            true => (256 << 30, 256),
+            false => (128 << 30, 32),
+        };
+        let team_slots = number(MAX_TEAMS, max_teams).saturating_sub(RESERVED_TEAM_SLOTS);
+        let is = |name, test: fn(&str) -> bool| variables.get(name).is_some_and(|text| test(text));
+        let is_on_host = is("NVSHMEM_HEAP_KIND", |kind| {
+            kind.eq_ignore_ascii_case("sysmem")
+        });
+        Ok(Self {
+            fixed_heap: number(HEAP_SIZE, 1 << 30),
+            max_memory: number(MAX_MEMORY, max_memory),
+            granularity: number(GRANULARITY, 512 << 20).next_multiple_of(2 << 20),
+            may_grow: !is("NVSHMEM_DISABLE_CUDA_VMM", is_true) && !is_on_host,
+            is_on_host,
+            reduce_scatter_bytes: number(REDUCE_SCRATCH, 512 << 10) / 2,
+            teams: (team_slots / SLOTS_PER_TEAM) as usize,
+        })
+    }
+}
+
+fn is_true(text: &str) -> bool {
+    !text.starts_with(['0', 'n', 'N', 'f', 'F'])
+}
+
+/// A decimal number, then perhaps K, M, G or T. NVSHMEM ignores what follows that letter.
+fn parse_size(text: &str) -> Option<u64> {
+    let text = text.trim_start();
+    let digits = text.find(|c: char| !matches!(c, '0'..='9' | '.' | 'e' | 'E' | '+'));
+    let (number, suffix) = text.split_at(digits.unwrap_or(text.len()));
+    let shift = match suffix.chars().next() {
+        None => 0,
+        Some(letter) => 10 * (1 + "kmgt".find(letter.to_ascii_lowercase())?),
+    };
+    let bytes = (number.parse::<f64>().ok()? * (1u64 << shift) as f64).ceil();
+    (bytes < (1u64 << 60) as f64).then_some(bytes as u64)
+}
+
+fn check_transport(transport: &str, version: Version) -> Result<()> {
+    let mut known = vec!["ibrc", "ibdevx", "ucx", "libfabric", "none"];
+    if version >= Version::new(3, 5, 0) {
+        known.extend(["gpunetio", "staged"]);
+    }
+    // A release newer than this crate may have more.
+    let is_known = |name: &&str| name.eq_ignore_ascii_case(transport);
+    if known.iter().any(is_known) || version >= Version::new(3, 10, 0) {
+        return Ok(());
+    }
+    let problem = format!("use one of {}", known.join(", "));
+    Err(Error::setting(TRANSPORT, transport, problem))
+}
+
+/// `patterns` lists prefixes. A leading `^` excludes them, and a leading `=` makes them exact.
+fn check_interface(patterns: &str, interfaces: &[String]) -> Result<()> {
+    let list = patterns.trim_start_matches(['^', '=']);
+    let flags = &patterns[..patterns.len() - list.len()];
+    let is_listed = |interface: &str| {
+        let mut names = list
+            .split(',')
+            .map(|entry| entry.split(':').next().unwrap_or(entry));
+        names.any(|name| interface == name || !flags.contains('=') && interface.starts_with(name))
+    };
+    if interfaces
+        .iter()
+        .any(|name| is_listed(name) != flags.contains('^'))
+    {
+        return Ok(());
+    }
+    let problem = format!(
+        "no interface matches; this host has {}",
+        interfaces.join(", ")
+    );
+    Err(Error::setting(INTERFACE, patterns, problem))
+}
+
+fn interfaces() -> Vec<String> {
+    let mut names = Vec::new();
+    // SAFETY: the list is null or ends with an entry of index 0. It is read before it is freed.
+    unsafe {
+        let list = libc::if_nameindex();
+        if list.is_null() {
+            return names;
+        }
+        let mut entry = list;
+        while (*entry).if_index != 0 {
+            names.push(
+                CStr::from_ptr((*entry).if_name)
+                    .to_string_lossy()
+                    .into_owned(),
+            );
+            entry = entry.add(1);
+        }
+        libc::if_freenameindex(list);
+    }
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limits(name: &str, value: &str) -> Result<Limits> {
+        let variables = Variables::from([(name.to_owned(), value.to_owned())]);
+        Limits::new(&variables, Version::new(3, 4, 5))
+    }
+
+    #[test]
+    fn sizes_are_read_as_nvshmem_reads_them() {
+        for (text, bytes) in [
+            ("4096", 4096),
+            ("20m", 20 << 20),
+            ("3.1M", 3_250_586),
+            (".5m", 512 << 10),
+            ("2GB", 2 << 30),
+            ("1e3", 1000),
+        ] {
+            assert_eq!(limits(HEAP_SIZE, text).unwrap().fixed_heap, bytes, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_setting_is_named_with_its_value() {
+        let sizes = ["", "lots", "-1", "1X", "1 G", "G", "1e99"].map(|text| (HEAP_SIZE, text));
+        let others = [
+            (GRANULARITY, "0"),
+            (MAX_TEAMS, "many"),
+            ("NVSHMEM_BARRIER_DISSEM_KVAL", "1"),
+            (TRANSPORT, "ib"),
+            (INTERFACE, "no-such-nic"),
+        ];
+        for (name, value) in sizes.into_iter().chain(others) {
+            let message = limits(name, value).unwrap_err().to_string();
+            assert!(
+                message.starts_with(&format!("{name}={value} ")),
+                "{message}"
+            );
+        }
+    }
+
+    #[test]
+    fn interface_patterns_are_prefixes_unless_exact_or_excluded() {
+        let host = ["lo".to_owned(), "eth0".to_owned()];
+        for good in ["eth", "=eth0", "ib,eth", "^lo", "^=eth"] {
+            assert!(check_interface(good, &host).is_ok(), "{good}");
+        }
+        for bad in ["ib", "=eth", "^lo,eth"] {
+            let message = check_interface(bad, &host).unwrap_err().to_string();
+            assert!(message.ends_with("lo, eth0"), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_heap_is_fixed_without_virtual_memory_management() {
+        assert!(
+            limits("NVSHMEM_DISABLE_CUDA_VMM", "false")
+                .unwrap()
+                .may_grow
+        );
+        assert!(!limits("NVSHMEM_DISABLE_CUDA_VMM", "1").unwrap().may_grow);
+        assert!(!limits("NVSHMEM_HEAP_KIND", "SYSMEM").unwrap().may_grow);
+    }
+}

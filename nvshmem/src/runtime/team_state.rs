@@ -1,0 +1,68 @@
+//! The state of one team.
+
+use std::ffi::c_int;
+use std::sync::{Arc, Weak};
+
+use gpucomm_bootstrap::backend::Channel;
+use nvshmem_sys::{Library, nvshmem_team_t};
+use parking_lot::Mutex;
+
+use super::StreamOrder;
+use super::agreement::{Value, exchange};
+use crate::Result;
+use crate::ffi::pointer;
+
+// The predefined handles have had these values in every release.
+pub(crate) const WORLD: nvshmem_team_t = 0;
+pub(crate) const SHARED: nvshmem_team_t = 1;
+pub(crate) const NODE: nvshmem_team_t = 2;
+pub(crate) const SAME_MYPE_NODE: nvshmem_team_t = 3;
+
+#[derive(Debug)]
+pub(crate) struct TeamState {
+    pub handle: nvshmem_team_t,
+    /// The world's number for each member.
+    pub members: Box<[usize]>,
+    pub channel: Channel,
+    /// Orders the team's collectives, on the host and on the GPU. The predefined teams and those
+    /// as large as the world share one, because NVSHMEM's algorithms for them share counters.
+    pub order: Arc<Mutex<StreamOrder>>,
+    /// Whether NVLink multicast serves the team.
+    pub has_multicast: bool,
+}
+
+impl TeamState {
+    /// Gives every member the values of all. It counts as one of the team's collectives.
+    pub fn agree<T: Value>(&self, name: &'static str, mine: Result<T>) -> Result<Vec<T>> {
+        exchange(&self.channel, name, mine)
+    }
+}
+
+/// A split team of this PE that the library still holds.
+#[derive(Debug)]
+pub(crate) struct SplitTeam {
+    pub handle: nvshmem_team_t,
+    pub members: Box<[usize]>,
+    pub state: Weak<TeamState>,
+}
+
+/// The world's number for each member of a team, and whether the team has multicast.
+///
+/// # Safety
+///
+/// The caller holds the library's lock, `team` is live, and `symmetric` lies in the heap.
+pub(crate) unsafe fn describe(
+    library: &Library,
+    team: nvshmem_team_t,
+    symmetric: u64,
+) -> Result<(Box<[usize]>, bool)> {
+    let translate = library.nvshmem_team_translate_pe()?;
+    // SAFETY: the caller vouches for the arguments, and each index lies within the team.
+    unsafe {
+        let indices = 0..library.nvshmem_team_n_pes()?(team);
+        let members = indices.map(|index: c_int| translate(team, index, WORLD) as usize);
+        let multicast = library.nvshmemx_mc_ptr();
+        let has_multicast = multicast.is_ok_and(|of| !of(team, pointer(symmetric)).is_null());
+        Ok((members.collect(), has_multicast))
+    }
+}

@@ -1,0 +1,212 @@
+//! Collectives that move data without combining it.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use gpucomm_bootstrap::backend::Operation;
+use gpucomm_buffer::Element;
+
+use super::multicast;
+use crate::error::{check, check_disjoint, check_len, check_pe};
+use crate::ffi::{pointer, raw};
+use crate::{Error, Result, Symmetric, Team};
+
+/// NVSHMEM's kernels compute their offsets in an `int`.
+const MAX_BYTES: usize = i32::MAX as usize;
+
+/// In each of these, all members must pass the same buffers, of less than 2 GiB.
+impl Team {
+    /// Copies `src` on member `root` to `dst`, of the same length, on every member.
+    ///
+    /// Collective and stream-ordered.
+    #[doc(alias = "nvshmem_broadcast", alias = "nvshmemx_broadcastmem_on_stream")]
+    pub fn broadcast<T: Element>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &mut Symmetric<T>,
+        root: usize,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        self.check_buffers("broadcast", src, dst, src.len())?;
+        self.broadcast_checked(src, dst, root, stream)
+    }
+
+    /// Copies `buffer` on member `root` to `buffer` on every other member.
+    ///
+    /// Collective and stream-ordered.
+    pub fn broadcast_in_place<T: Element>(
+        &self,
+        buffer: &mut Symmetric<T>,
+        root: usize,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        self.check_size("broadcast", buffer)?;
+        self.broadcast_checked(buffer, buffer, root, stream)
+    }
+
+    fn broadcast_checked<T: Element>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &Symmetric<T>,
+        root: usize,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        let number = check_pe(root, self.n_pes())?;
+        let broadcast = self.runtime().library.nvshmemx_broadcastmem_on_stream()?;
+        let (to, from) = (pointer(dst.address), pointer(src.address));
+        let operation = Operation {
+            root: Some(root),
+            ..operation::<T>("broadcast", src.len())
+        };
+        // SAFETY: both buffers are symmetric and of this size, and the root is a member.
+        self.push(operation, stream, || unsafe {
+            broadcast(
+                self.as_raw(),
+                to,
+                from,
+                src.num_bytes(),
+                number,
+                raw(stream),
+            )
+        })
+    }
+
+    /// Joins every member's `src`, in their order, into `dst` on every member. `dst` must be as
+    /// long as all of them together.
+    ///
+    /// Collective and stream-ordered.
+    #[doc(
+        alias = "nvshmem_fcollect",
+        alias = "nvshmemx_fcollectmem_on_stream",
+        alias = "all_gather"
+    )]
+    pub fn collect<T: Element>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &mut Symmetric<T>,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        self.check_buffers("collect", src, dst, src.len().saturating_mul(self.n_pes()))?;
+        if self.state.has_multicast
+            && !multicast::can_collect(src.address, dst.address, src.num_bytes())
+        {
+            return self.collect_by_puts(src, dst, stream);
+        }
+        let collect = self.runtime().library.nvshmemx_fcollectmem_on_stream()?;
+        let (to, from) = (pointer(dst.address), pointer(src.address));
+        // SAFETY: both buffers are symmetric, and `dst` has room for every member's block.
+        self.push(operation::<T>("collect", src.len()), stream, || unsafe {
+            collect(self.as_raw(), to, from, src.num_bytes(), raw(stream))
+        })
+    }
+
+    fn collect_by_puts<T: Element>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &Symmetric<T>,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        let (runtime, bytes) = (self.runtime(), src.num_bytes());
+        let put = runtime.library.nvshmemx_putmem_on_stream()?;
+        let to = pointer(dst.address + (self.my_pe() * bytes) as u64);
+        let operation = operation::<T>("collect", src.len());
+        self.state.submit(runtime, operation, stream, |calls| {
+            if bytes == 0 {
+                return Ok(());
+            }
+            self.state.enqueue_sync(runtime, calls, stream)?;
+            for &pe in self.members() {
+                // SAFETY: both buffers are symmetric, and `dst` has room for this member's block.
+                unsafe { put(to, pointer(src.address), bytes, pe as c_int, raw(stream)) };
+            }
+            self.state.enqueue_barrier(runtime, calls, stream)
+        })
+    }
+
+    /// Sends block `j` of `src` on member `i` to block `i` of `dst` on member `j`. Both buffers
+    /// have the same length, and hold one equal block for each member.
+    ///
+    /// Collective and stream-ordered.
+    #[doc(alias = "nvshmem_alltoall", alias = "nvshmemx_alltoallmem_on_stream")]
+    pub fn all_to_all<T: Element>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &mut Symmetric<T>,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        let count = self.block_len("all_to_all", src)?;
+        self.check_buffers("all_to_all", src, dst, src.len())?;
+        let all_to_all = self.runtime().library.nvshmemx_alltoallmem_on_stream()?;
+        let (to, from) = (pointer(dst.address), pointer(src.address));
+        // SAFETY: both buffers are symmetric, and hold a block of this size for every member.
+        self.push(operation::<T>("all_to_all", count), stream, || unsafe {
+            all_to_all(self.as_raw(), to, from, count * size_of::<T>(), raw(stream))
+        })
+    }
+
+    /// Submits a collective that writes straight into the other members' destinations.
+    fn push(
+        &self,
+        operation: Operation,
+        stream: &Arc<CudaStream>,
+        call: impl FnOnce() -> i32,
+    ) -> Result<()> {
+        self.state
+            .submit(self.runtime(), operation, stream, |calls| {
+                if operation.count == 0 {
+                    return Ok(());
+                }
+                // NVSHMEM does not wait for a member that is still using its destination.
+                self.state.enqueue_sync(self.runtime(), calls, stream)?;
+                check(operation.name, call())
+            })
+    }
+
+    /// The length of each member's block of `src`.
+    pub(crate) fn block_len<T>(
+        &self,
+        operation: &'static str,
+        src: &Symmetric<T>,
+    ) -> Result<usize> {
+        check_len(
+            operation,
+            "source",
+            src.len().next_multiple_of(self.n_pes()),
+            src.len(),
+        )?;
+        Ok(src.len() / self.n_pes())
+    }
+
+    pub(crate) fn check_buffers<T>(
+        &self,
+        operation: &'static str,
+        src: &Symmetric<T>,
+        dst: &Symmetric<T>,
+        dst_len: usize,
+    ) -> Result<()> {
+        check_len(operation, "destination", dst_len, dst.len())?;
+        check_disjoint(operation, &src.addresses(), &dst.addresses())?;
+        self.check_size(operation, src)?;
+        self.check_size(operation, dst)
+    }
+
+    fn check_size<T>(&self, operation: &'static str, buffer: &Symmetric<T>) -> Result<()> {
+        self.runtime().require_mps(operation)?;
+        if buffer.num_bytes() > MAX_BYTES {
+            let problem =
+                "NVSHMEM's collectives take less than 2 GiB; work on slices of the buffer";
+            return Err(Error::invalid(operation, problem));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn operation<T: Element>(name: &'static str, count: usize) -> Operation {
+    Operation {
+        name,
+        count,
+        dtype: T::TYPE.name(),
+        ..Operation::default()
+    }
+}

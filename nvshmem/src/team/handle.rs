@@ -1,0 +1,134 @@
+//! Teams: subsets of the PEs that run collectives together.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdeviceptr;
+use nvshmem_sys::nvshmem_team_t;
+
+use crate::error::check_pe;
+use crate::ffi::pointer;
+use crate::runtime::{Runtime, TeamState, team_state};
+use crate::{Result, Symmetric, World};
+
+/// Some of the PEs, numbered from 0, that run collectives together.
+///
+/// Clones share one team. Dropping the last never communicates: a split team is destroyed by a
+/// later split or [`World::reclaim`], once all its members have dropped it.
+///
+/// A team's collectives run in the order of the calls, even on different streams.
+#[derive(Clone)]
+pub struct Team {
+    // Declared first, so that it leaves before the world can finalize.
+    pub(crate) state: Arc<TeamState>,
+    pub(crate) world: World,
+}
+
+impl Team {
+    pub(crate) fn new(world: &World, state: Arc<TeamState>) -> Self {
+        Self {
+            state,
+            world: world.clone(),
+        }
+    }
+
+    /// This PE's number in the team.
+    #[doc(alias = "nvshmem_team_my_pe")]
+    pub fn my_pe(&self) -> usize {
+        self.state.channel.rank()
+    }
+
+    /// The number of members.
+    #[doc(alias = "nvshmem_team_n_pes")]
+    pub fn n_pes(&self) -> usize {
+        self.state.members.len()
+    }
+
+    /// The world's number for each member, which is what transfers and signals take.
+    pub fn members(&self) -> &[usize] {
+        &self.state.members
+    }
+
+    /// The number that member `pe` has in `other`, or `None` if it is not in that team.
+    #[doc(alias = "nvshmem_team_translate_pe")]
+    pub fn translate_pe(&self, pe: usize, other: &Team) -> Result<Option<usize>> {
+        check_pe(pe, self.n_pes())?;
+        Ok(other
+            .members()
+            .iter()
+            .position(|&member| member == self.members()[pe]))
+    }
+
+    /// The world that the team belongs to.
+    pub fn world(&self) -> &World {
+        &self.world
+    }
+
+    /// The `nvshmem_team_t`, for kernels. It is valid while a handle exists.
+    pub fn as_raw(&self) -> i32 {
+        self.state.handle
+    }
+
+    /// The address at which a kernel's `multimem` instructions reach `buffer` on all members.
+    /// `None` without NVLink multicast, or if the buffer is empty.
+    #[doc(alias = "nvshmemx_mc_ptr")]
+    pub fn multicast_ptr<T>(&self, buffer: &Symmetric<T>) -> Result<Option<CUdeviceptr>> {
+        let runtime = self.runtime();
+        runtime.bind()?;
+        if !self.state.has_multicast || buffer.is_empty() {
+            return Ok(None);
+        }
+        let _calls = runtime.calls.lock();
+        // SAFETY: the team is live, and the address lies in the heap.
+        let all =
+            unsafe { runtime.library.nvshmemx_mc_ptr()?(self.as_raw(), pointer(buffer.address)) };
+        Ok((!all.is_null()).then(|| all.expose_provenance() as CUdeviceptr))
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.world.runtime
+    }
+}
+
+impl World {
+    /// The team of all PEs.
+    #[doc(alias = "NVSHMEM_TEAM_WORLD")]
+    pub fn team(&self) -> Team {
+        Team::new(self, self.runtime.world().clone())
+    }
+
+    /// The team of the PEs that can map each other's memory.
+    #[doc(alias = "NVSHMEM_TEAM_SHARED")]
+    pub fn shared_team(&self) -> Result<Team> {
+        self.predefined("shared_team", team_state::SHARED)
+    }
+
+    /// The team of the PEs on this host.
+    #[doc(alias = "NVSHMEMX_TEAM_NODE")]
+    pub fn node_team(&self) -> Result<Team> {
+        self.predefined("node_team", team_state::NODE)
+    }
+
+    /// The team of the PEs that have the same number in their node's team, one on each host.
+    #[doc(alias = "NVSHMEMX_TEAM_SAME_MYPE_NODE")]
+    pub fn cross_node_team(&self) -> Result<Team> {
+        self.predefined("cross_node_team", team_state::SAME_MYPE_NODE)
+    }
+
+    fn predefined(&self, operation: &'static str, handle: nvshmem_team_t) -> Result<Team> {
+        self.runtime.require_mps(operation)?;
+        Ok(Team::new(
+            self,
+            self.runtime.predefined[handle as usize].clone(),
+        ))
+    }
+}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Team")
+            .field("my_pe", &self.my_pe())
+            .field("members", &self.members())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,160 @@
+//! Collectives that combine data.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaStream, DevicePtrMut, result};
+use gpucomm_bootstrap::backend::Operation;
+use gpucomm_buffer::Element;
+
+use super::collective::operation;
+use super::multicast;
+use super::operator::Functions;
+use crate::error::check;
+use crate::ffi::{pointer, raw};
+use crate::runtime::Calls;
+use crate::{Operator, Result, Symmetric, Team};
+
+/// In each of these, all members must pass the same buffers, of less than 2 GiB. The buffers must
+/// not overlap: in place, NVSHMEM counts some members twice.
+impl Team {
+    /// Combines every member's `src` element by element into `dst`, of the same length, on every
+    /// member.
+    ///
+    /// Collective and stream-ordered.
+    #[doc(alias = "nvshmem_reduce", alias = "all_reduce")]
+    pub fn reduce<T: Element, Op: Operator<T>>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &mut Symmetric<T>,
+        _: Op,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        self.check_buffers("reduce", src, dst, src.len())?;
+        let functions = Op::functions(self.runtime().library)?;
+        let operation = Operation {
+            op: Op::NAME,
+            ..operation::<T>("reduce", src.len())
+        };
+        self.state
+            .submit(self.runtime(), operation, stream, |calls| {
+                // SAFETY: `src` is symmetric, apart from `dst` and as long.
+                unsafe { self.enqueue_reduce(calls, functions, src.address, dst, stream) }
+            })
+    }
+
+    /// Combines every member's `src`, which holds one equal block for each member, and leaves
+    /// block `i` of the result in `dst` on member `i`.
+    ///
+    /// Collective and stream-ordered. A source above half of `NVSHMEM_REDUCE_SCRATCH_SIZE`
+    /// (256 KiB by default) costs as much as reducing all of it.
+    #[doc(alias = "nvshmem_reducescatter")]
+    pub fn reduce_scatter<T: Element, Op: Operator<T>>(
+        &self,
+        src: &Symmetric<T>,
+        dst: &mut Symmetric<T>,
+        _: Op,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        let (runtime, count) = (self.runtime(), self.block_len("reduce_scatter", src)?);
+        self.check_buffers("reduce_scatter", src, dst, count)?;
+        let functions = Op::functions(runtime.library)?;
+        let operation = Operation {
+            op: Op::NAME,
+            ..operation::<T>("reduce_scatter", count)
+        };
+        let is_misread = self.state.has_multicast
+            && !multicast::can_reduce_scatter(T::TYPE, src.address, dst.address);
+        if is_misread || src.num_bytes() as u64 > runtime.limits.reduce_scatter_bytes {
+            return self.reduce_by_blocks(operation, functions, src, dst, stream);
+        }
+        self.state.submit(runtime, operation, stream, |calls| {
+            if count == 0 {
+                return Ok(());
+            }
+            self.await_sources(calls, stream)?;
+            let (to, from) = (pointer(dst.address), pointer(src.address));
+            // SAFETY: both buffers are symmetric and of the function's type. `src` holds a block
+            // for every member, and fits NVSHMEM's scratch space.
+            let status =
+                unsafe { (functions.reduce_scatter)(self.as_raw(), to, from, count, raw(stream)) };
+            check(operation.name, status)
+        })
+    }
+
+    /// A reduce-scatter for which NVSHMEM's own would fail an assertion or give wrong numbers. Each
+    /// block is reduced into `dst` in turn, and its owner puts the result aside meanwhile.
+    fn reduce_by_blocks<T: Element>(
+        &self,
+        operation: Operation,
+        functions: Functions,
+        src: &Symmetric<T>,
+        dst: &Symmetric<T>,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        self.runtime().enter(stream)?;
+        if dst.is_empty() {
+            return self
+                .state
+                .submit(self.runtime(), operation, stream, |_| Ok(()));
+        }
+        // SAFETY: it is written before it is read, and freed in the order of `stream`.
+        let mut aside = unsafe { stream.alloc::<T>(dst.len()) }?;
+        let (aside, _tracking) = aside.device_ptr_mut(stream);
+        let (bytes, queue) = (dst.num_bytes(), stream.cu_stream());
+        // SAFETY: each block lies within `src`, and is as long as `dst` and `aside`.
+        self.state
+            .submit(self.runtime(), operation, stream, |calls| unsafe {
+                for member in 0..self.n_pes() {
+                    let block = src.address + (member * bytes) as u64;
+                    self.enqueue_reduce(calls, functions, block, dst, stream)?;
+                    if member == self.my_pe() {
+                        result::memcpy_dtod_async(aside, dst.address, bytes, queue)?;
+                    }
+                }
+                Ok(result::memcpy_dtod_async(dst.address, aside, bytes, queue)?)
+            })
+    }
+
+    /// # Safety
+    ///
+    /// `functions` are those for `T`, and `src` is symmetric, apart from `dst` and as long.
+    unsafe fn enqueue_reduce<T: Element>(
+        &self,
+        calls: &Calls,
+        functions: Functions,
+        src: CUdeviceptr,
+        dst: &Symmetric<T>,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        if dst.is_empty() {
+            return Ok(());
+        }
+        self.await_sources(calls, stream)?;
+        let reduce = |start: usize, len: usize| {
+            let offset = (start * size_of::<T>()) as u64;
+            let (to, from) = (pointer(dst.address + offset), pointer(src + offset));
+            // SAFETY: the caller vouches for the buffers and holds the lock. The part lies in them.
+            check("reduce", unsafe {
+                (functions.reduce)(self.as_raw(), to, from, len, raw(stream))
+            })
+        };
+        let len = dst.len();
+        if self.state.has_multicast
+            && !multicast::can_reduce(T::TYPE, src, dst.address, len, self.n_pes())
+        {
+            // Odd lengths do not go by multicast.
+            return reduce(0, len - 1).and_then(|()| reduce(len - 1, 1));
+        }
+        reduce(0, len)
+    }
+
+    /// With multicast, a reduction reads the other members' sources without waiting for them.
+    /// Without it, each member sends its own.
+    fn await_sources(&self, calls: &Calls, stream: &CudaStream) -> Result<()> {
+        if self.state.has_multicast {
+            self.state.enqueue_sync(self.runtime(), calls, stream)?;
+        }
+        Ok(())
+    }
+}
