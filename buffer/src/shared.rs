@@ -23,7 +23,7 @@ use crate::{Buffer, BufferMut, Element, Error, Lease, Region, check_range};
 /// Handles that overlap may race, which gives unspecified numbers and never an invalid value.
 #[derive(Debug)]
 pub struct Shared<T> {
-    /// Gives out cudarc's views. It must never free, nor be lent as `&mut CudaSlice`.
+    /// Gives out cudarc's views. It must never free, nor be borrowed as `&mut CudaSlice`.
     alias: ManuallyDrop<CudaSlice<T>>,
     region: Region,
 }

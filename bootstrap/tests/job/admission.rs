@@ -17,14 +17,14 @@ use crate::support::*;
 fn host(address: &str, size: usize) -> (SocketAddr, thread::JoinHandle<Result<usize>>) {
     let listener = TcpListener::bind(address).unwrap();
     let address = listener.local_addr().unwrap();
-    let builder = guest(address, 0, size).listener(listener);
+    let builder = client(address, 0, size).listener(listener);
     (
         address,
         thread::spawn(|| builder.connect().map(|job| sum(&job))),
     )
 }
 
-fn guest(root: SocketAddr, rank: usize, size: usize) -> JobBuilder {
+fn client(root: SocketAddr, rank: usize, size: usize) -> JobBuilder {
     Job::builder()
         .rank(rank, size)
         .root(root.to_string())
@@ -71,7 +71,7 @@ fn listening() -> Vec<String> {
 fn garbage_and_silence_do_not_hold_up_a_rendezvous() {
     let (address, root) = host("127.0.0.1:0", 2);
     let _strangers = strangers(address);
-    assert_eq!(sum(&guest(address, 1, 2).connect().unwrap()), 3);
+    assert_eq!(sum(&client(address, 1, 2).connect().unwrap()), 3);
     assert_eq!(root.join().unwrap().unwrap(), 3);
 }
 
@@ -87,7 +87,7 @@ fn a_stranger_that_announces_a_long_message_is_hung_up_on() {
     stranger.read_to_end(&mut greeting).unwrap();
     assert!(!String::from_utf8_lossy(&greeting).contains("secret"));
     assert_eq!(
-        sum(&guest(address, 1, 2).connect().unwrap()),
+        sum(&client(address, 1, 2).connect().unwrap()),
         root.join().unwrap().unwrap()
     );
 }
@@ -116,16 +116,16 @@ fn local_ranks_listen_on_loopback_only_and_strangers_there_do_not_upset_a_takeov
 fn a_wrong_token_or_size_is_refused_and_the_job_goes_on() {
     let (address, root) = host("127.0.0.1:0", 2);
     for (builder, reason) in [
-        (guest(address, 1, 2).token("Secret"), "token"),
-        (guest(address, 1, 2).token(""), "token"),
-        (guest(address, 2, 3), "the job has 2 ranks"),
+        (client(address, 1, 2).token("Secret"), "token"),
+        (client(address, 1, 2).token(""), "token"),
+        (client(address, 2, 3), "the job has 2 ranks"),
     ] {
         let error = builder.connect().unwrap_err();
         assert!(matches!(error, Error::Refused { .. }), "{error}");
         assert_contains(error, reason);
     }
     assert_eq!(
-        sum(&guest(address, 1, 2).connect().unwrap()),
+        sum(&client(address, 1, 2).connect().unwrap()),
         root.join().unwrap().unwrap()
     );
 }
@@ -135,13 +135,13 @@ fn the_second_claim_to_a_rank_is_refused_and_the_job_goes_on() {
     let (address, root) = host("127.0.0.1:0", 3);
     let (sender, receiver) = mpsc::channel();
     for sender in [sender.clone(), sender] {
-        thread::spawn(move || sender.send(guest(address, 1, 3).connect().map(|job| sum(&job))));
+        thread::spawn(move || sender.send(client(address, 1, 3).connect().map(|job| sum(&job))));
     }
     assert_contains(
         receiver.recv().unwrap().unwrap_err(),
         "rank 1 has already joined",
     );
-    assert_eq!(sum(&guest(address, 2, 3).connect().unwrap()), 6);
+    assert_eq!(sum(&client(address, 2, 3).connect().unwrap()), 6);
     assert_eq!(
         (
             receiver.recv().unwrap().unwrap(),
@@ -195,11 +195,11 @@ fn a_process_of_another_launch_cannot_join_at_the_same_port() {
 #[test]
 fn a_timeout_on_any_rank_names_the_missing_ranks_and_the_address() {
     let (address, root) = host("127.0.0.1:0", 4);
-    let at_guest = guest(address, 2, 4)
+    let at_client = client(address, 2, 4)
         .timeout(Duration::from_secs(1))
         .connect()
         .unwrap_err();
-    for error in [at_guest, root.join().unwrap().unwrap_err()] {
+    for error in [at_client, root.join().unwrap().unwrap_err()] {
         assert!(
             matches!(&error, Error::Rendezvous { missing, .. } if *missing == [1, 3]),
             "{error}"
@@ -213,12 +213,12 @@ fn a_timeout_on_any_rank_names_the_missing_ranks_and_the_address() {
 fn another_service_at_the_address_never_sees_the_token() {
     let service = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = service.local_addr().unwrap();
-    let result = guest(address, 1, 2)
+    let result = client(address, 1, 2)
         .timeout(Duration::from_millis(300))
         .connect();
     assert_blames(result, 0, &format!("{address}: no answer"));
     assert_eq!(service.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
-    assert_contains(guest(address, 0, 2).connect().unwrap_err(), "GPUCOMM_ROOT");
+    assert_contains(client(address, 0, 2).connect().unwrap_err(), "GPUCOMM_ROOT");
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn culprit() -> usize {
 }
 
 /// A barrier that only the culprit must get through: its death may cut the others short.
-fn settle(job: &Job, culprit: usize) {
+fn await_failure(job: &Job, culprit: usize) {
     let done = job.barrier();
     assert!(job.rank() != culprit || done.is_ok());
 }
@@ -26,7 +26,7 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let channel = job.open_channel("test").unwrap();
-        settle(&job, culprit());
+        await_failure(&job, culprit());
         if job.rank() == culprit() {
             raise(libc::SIGKILL);
         }
@@ -207,7 +207,7 @@ fn exit_passes_its_reason_on() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let channel = job.open_channel("test").unwrap();
-        settle(&job, 1);
+        await_failure(&job, 1);
         if job.rank() == 1 {
             channel.exit(&Error::NoDriver);
         }

@@ -185,9 +185,9 @@ impl Communicator {
             // SAFETY: NCCL made it for us.
             let child = made.insert(unsafe { Unclaimed::new(self.core.raw.library, raw) });
             let stuck = channel.uninterruptible(name);
-            let settled = child.poll_until_done(name, inherits_mode, || Ok(channel.check()?));
+            let ready = child.poll_until_done(name, inherits_mode, || Ok(channel.check()?));
             drop(stuck);
-            settled.map_err(fail)?;
+            ready.map_err(fail)?;
         }
         drop(std::mem::ManuallyDrop::into_inner(out));
         Ok(made)

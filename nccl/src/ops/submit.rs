@@ -101,7 +101,7 @@ fn bridge(call: &Call<'_>, direction: Moment) -> Result<()> {
         Moment::Before => (own, op_stream.raw),
         Moment::After => (op_stream.raw, own),
     };
-    // SAFETY: both streams of a lane are live and in its context.
+    // SAFETY: both streams are live and in the communicator's context.
     Ok(unsafe { order(op_stream.stream.context(), first, then) }?)
 }
 

@@ -244,7 +244,7 @@ impl Drop for Allocation {
     }
 }
 
-/// A cudarc slice that gives out views. It must never free, nor be lent as `&mut CudaSlice`.
+/// A cudarc slice that gives out views. It must never free, nor be borrowed as `&mut CudaSlice`.
 pub(crate) struct Alias<T>(pub OnceLock<ManuallyDrop<CudaSlice<T>>>);
 
 impl<T> Drop for Alias<T> {

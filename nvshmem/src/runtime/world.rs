@@ -90,14 +90,6 @@ impl World {
         self.runtime.is_limited
     }
 
-    /// Completes this PE's earlier transfers on `stream`, then waits for all PEs to do the same.
-    ///
-    /// Collective and stream-ordered.
-    #[doc(
-        alias = "nvshmem_barrier_all",
-        alias = "nvshmemx_barrier_all_on_stream"
-    )]
-
     /// Completes this PE's earlier transfers on `stream`, the non-blocking ones included.
     ///
     /// Stream-ordered.

@@ -12,6 +12,13 @@ use crate::runtime::{Calls, Runtime, TeamState};
 use crate::{Result, Team, World};
 
 impl World {
+    /// Completes this PE's earlier transfers on `stream`, then waits for all PEs to do the same.
+    ///
+    /// Collective and stream-ordered.
+    #[doc(
+        alias = "nvshmem_barrier_all",
+        alias = "nvshmemx_barrier_all_on_stream"
+    )]
     #[inline]
     pub fn barrier_all(&self, stream: &Arc<CudaStream>) -> Result<()> {
         self.runtime.world().barrier(&self.runtime, stream)
