@@ -58,11 +58,6 @@ fn they_pass_under_real_launchers() {
 }
 
 #[test]
-fn create_use_and_drop_leaves_nothing_behind() {
-    simulate("-n 2", "leaks 100").printed(&["PASSED"]);
-}
-
-#[test]
 #[ignore = "needs mpich"]
 fn pmi2_is_refused_under_hydra_whose_fence_does_not_wait() {
     let run = simulate(

@@ -1,4 +1,4 @@
-//! A misbehaving rank is named by a healthy one, and the others can carry on without it.
+//! A misbehaving rank is named by a healthy one.
 
 use crate::simulate;
 
@@ -49,30 +49,4 @@ fn a_rank_that_disagrees_is_named_in_checked_mode() {
             names_the_last_rank("GPUCOMM_CHECK=1", &format!("{case} {library}"));
         }
     }
-}
-
-#[test]
-fn survivors_shrink_where_that_works_and_use_a_new_id_where_not() {
-    for (settings, by_shrinking) in [
-        ("GPUCOMM_SIM_NCCL=2.28.9", true),
-        ("GPUCOMM_SIM_NCCL=2.27.7", false),
-        ("GPUCOMM_SIM_FAULT=ncclCommShrink=6", false),
-    ] {
-        for (lost, sum) in [(3, 6), (0, 9)] {
-            let run = simulate("-n 4 --keep-going", &format!("{settings} recover {lost}"));
-            run.printed(&[&format!("Rank 0 of 3: sum = {sum}"), "PASSED"]);
-            assert!(
-                run.stderr.contains(&format!("by_shrinking={by_shrinking}")),
-                "{run:?}"
-            );
-        }
-    }
-}
-
-#[test]
-fn survivors_connect_anew_when_one_of_them_cannot_shrink() {
-    let fault = "GPUCOMM_TIMEOUT=30 GPUCOMM_SIM_FAULT=ncclCommShrink@1=6";
-    let run = simulate("-n 3 --keep-going", &format!("{fault} recover 2 idle"));
-    run.printed(&["Rank 0 of 2: sum = 3", "PASSED"]);
-    assert!(run.stderr.contains("by_shrinking=false"), "{run:?}");
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::ensure;
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 use nccl::Communicator;
 use nvshmem::World;
 

@@ -1,6 +1,6 @@
 //! The same work through gpucomm, plain C, cudarc's `nccl` and PyTorch, in turns.
 //!
-//! `examples/compare/run` builds the C side and starts this.
+//! `suite/compare/run` builds the C side and starts this.
 
 mod baseline;
 mod contest;
