@@ -1,9 +1,9 @@
 //! What it takes to compile device code that calls NVSHMEM.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpucomm_locate::{
@@ -11,6 +11,9 @@ use gpucomm_locate::{
 };
 
 use crate::cargo;
+
+/// Replaces the architectures that a build script asks for, as in `90,100`.
+const ARCHITECTURES: &str = "GPUCOMM_CUDA_ARCHS";
 
 /// nvcc, and NVSHMEM's headers and device archive.
 #[derive(Debug, Clone)]
@@ -124,6 +127,23 @@ impl DeviceToolchain {
     }
 }
 
+/// The architectures that the user has set for all device code.
+pub(crate) fn requested_architectures() -> Result<Option<Vec<u32>>> {
+    cargo::watch_variable(ARCHITECTURES);
+    let list = env::var(ARCHITECTURES).ok().filter(|list| !list.is_empty());
+    list.as_deref().map(parse_architectures).transpose()
+}
+
+/// Takes `90`, `9.0` and `sm_90`, apart by commas, semicolons or spaces.
+pub(crate) fn parse_architectures(list: &str) -> Result<Vec<u32>> {
+    let parse = |item: &str| item.trim_start_matches("sm_").replace('.', "").parse().ok();
+    let items = list.split([',', ';', ' ']).filter(|item| !item.is_empty());
+    let parsed: Option<Vec<_>> = items.map(parse).collect();
+    parsed
+        .filter(|architectures| !architectures.is_empty())
+        .with_context(|| format!("{ARCHITECTURES}={list} is not a list such as 80,90"))
+}
+
 /// The architectures of the machine code in an archive's first fat binary. The wheels lack
 /// `cuobjdump`, which would tell.
 fn architectures_in(archive: &[u8]) -> Option<BTreeSet<u32>> {
@@ -131,12 +151,10 @@ fn architectures_in(archive: &[u8]) -> Option<BTreeSet<u32>> {
     const START: [u8; 8] = [0x50, 0xed, 0x55, 0xba, 1, 0, 16, 0];
     const MACHINE_CODE: usize = 2;
     let number = |bytes: &[u8], at: usize, len: usize| {
-        Some(
-            bytes
-                .get(at..at + len)?
-                .iter()
-                .rfold(0, |value, &byte| value << 8 | usize::from(byte)),
-        )
+        let mut word = [0; size_of::<usize>()];
+        word.get_mut(..len)?
+            .copy_from_slice(bytes.get(at..at + len)?);
+        Some(usize::from_le_bytes(word))
     };
 
     let fatbin = &archive[archive

@@ -71,18 +71,8 @@ pub enum Error {
     },
 
     /// A copy or a flag does not lie within the mapping.
-    #[error(
-        "{count} elements at index {start} do not fit a mapping of {len}; stay within 0..{len}"
-    )]
-    #[non_exhaustive]
-    OutOfRange {
-        /// The first element.
-        start: usize,
-        /// The number of elements.
-        count: usize,
-        /// The length of the mapping.
-        len: usize,
-    },
+    #[error(transparent)]
+    Buffer(#[from] gpucomm_buffer::Error),
 
     /// A flag did not get the value that was waited for.
     #[error(

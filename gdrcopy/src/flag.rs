@@ -9,7 +9,7 @@ use crate::{Element, Error, Mapping, Result};
 
 /// A flag is for short waits. After this long, a wait gives the core to others between looks.
 const SPIN: Duration = Duration::from_millis(1);
-const NAP: Duration = Duration::from_micros(50);
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 mod sealed {
     pub trait Sealed {}
@@ -47,7 +47,7 @@ impl<T: Word> Mapping<T> {
     /// }
     /// ```
     pub fn flag(&self, index: usize) -> Result<Flag<T>> {
-        self.locate(index, 1)?;
+        self.address_of(index, 1)?;
         Ok(Flag {
             mapping: self.clone(),
             index,
@@ -60,7 +60,7 @@ impl<T: Word> Flag<T> {
     #[inline]
     pub fn load(&self) -> Result<T> {
         refuse_fork()?;
-        let word = self.mapping.locate(self.index, 1)?.cast::<T>();
+        let word = self.mapping.address_of(self.index, 1)?.cast::<T>();
         // SAFETY: the word is in a live mapping of this process. It is aligned, as the buffer and
         // the pages are. It is device memory, so the read is volatile, and any bits are a `T`.
         let value = unsafe { word.read_volatile() };
@@ -93,7 +93,7 @@ impl<T: Word> Flag<T> {
             if waited < SPIN {
                 hint::spin_loop()
             } else {
-                thread::sleep(NAP)
+                thread::sleep(POLL_INTERVAL)
             }
         }
     }

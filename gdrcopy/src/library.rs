@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::io;
 use std::ops::Deref;
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use gdrcopy_sys::Library;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Error, Result};
 
@@ -15,7 +16,7 @@ static FORKED: AtomicBool = AtomicBool::new(false);
 /// The library, with the right to call it. It has unguarded state that all its handles share.
 pub(crate) struct Locked {
     library: &'static Library,
-    _turn: MutexGuard<'static, ()>,
+    _guard: MutexGuard<'static, ()>,
 }
 
 impl Deref for Locked {
@@ -27,7 +28,7 @@ impl Deref for Locked {
 }
 
 pub(crate) fn lock() -> Result<Locked> {
-    static TURN: Mutex<()> = Mutex::new(());
+    static CALLS: Mutex<()> = Mutex::new(());
     static WATCH_FORKS: Once = Once::new();
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
@@ -37,7 +38,7 @@ pub(crate) fn lock() -> Result<Locked> {
     refuse_fork()?;
     Ok(Locked {
         library: gdrcopy_sys::load()?,
-        _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner),
+        _guard: CALLS.lock(),
     })
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use crate::library::{self, check};
-use crate::pin::Pin;
+use crate::pin::PinnedPages;
 use crate::{BufferMut, Caching, Element, Error, Gdr, MapOptions, Result};
 
 /// GPU memory that the CPU can copy to and from. It keeps that memory allocated.
@@ -41,7 +41,7 @@ use crate::{BufferMut, Caching, Element, Error, Gdr, MapOptions, Result};
 #[derive(Clone, Debug)]
 #[doc(alias = "gdr_mh_t")]
 pub struct Mapping<T> {
-    pin: Arc<Pin>,
+    pin: Arc<PinnedPages>,
     len: usize,
     caching: Caching,
     element: PhantomData<T>,
@@ -77,7 +77,7 @@ impl Gdr {
     ) -> Result<Mapping<T>> {
         let region = buffer.region().ok_or(Error::NotShared)?;
         let len = region.num_bytes() / size_of::<T>();
-        let (pin, caching) = Pin::new(self, region, options)?;
+        let (pin, caching) = PinnedPages::new(self, region, options)?;
         Ok(Mapping {
             pin: Arc::new(pin),
             len,
@@ -103,7 +103,7 @@ impl<T: Element> Mapping<T> {
     /// Copies `source` to the elements from `start`. Work that is launched afterwards sees them.
     #[doc(alias = "gdr_copy_to_mapping")]
     pub fn write(&self, start: usize, source: &[T]) -> Result<()> {
-        let target = self.locate(start, source.len())?;
+        let target = self.address_of(start, source.len())?;
         let library = library::lock()?;
         let copy = library.gdr_copy_to_mapping()?;
         // SAFETY: the target is within the live mapping, and `source` has this many bytes.
@@ -121,7 +121,7 @@ impl<T: Element> Mapping<T> {
     /// Fills `target` with the elements from `start`.
     #[doc(alias = "gdr_copy_from_mapping")]
     pub fn read(&self, start: usize, target: &mut [T]) -> Result<()> {
-        let source = self.locate(start, target.len())?;
+        let source = self.address_of(start, target.len())?;
         let library = library::lock()?;
         let copy = library.gdr_copy_from_mapping()?;
         let bytes = size_of_val(target);
@@ -138,11 +138,8 @@ impl<T: Element> Mapping<T> {
 
     /// Where the CPU sees `count` elements from `start`, if the mapping holds them all.
     #[inline]
-    pub(crate) fn locate(&self, start: usize, count: usize) -> Result<*mut c_void> {
-        let len = self.len;
-        if start > len || count > len - start {
-            return Err(Error::OutOfRange { start, count, len });
-        }
+    pub(crate) fn address_of(&self, start: usize, count: usize) -> Result<*mut c_void> {
+        gpucomm_buffer::check_range(start..start.saturating_add(count), self.len)?;
         Ok(self.pin.start().wrapping_byte_add(start * size_of::<T>()))
     }
 }

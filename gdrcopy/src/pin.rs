@@ -13,7 +13,7 @@ use crate::{Backend, Caching, Error, Gdr, MapOptions, Result};
 
 /// The whole pages that hold a region.
 #[derive(Debug)]
-pub(crate) struct Pin {
+pub(crate) struct PinnedPages {
     pub(crate) handle: gdr_mh_t,
     /// Where the CPU sees the first page; null until it is mapped.
     pages: *mut c_void,
@@ -25,9 +25,9 @@ pub(crate) struct Pin {
 }
 
 // SAFETY: the mapping belongs to the process, and the handle is only used under the library's lock.
-unsafe impl Send for Pin {}
+unsafe impl Send for PinnedPages {}
 // SAFETY: as above; no reference ever points into the mapping.
-unsafe impl Sync for Pin {}
+unsafe impl Sync for PinnedPages {}
 
 fn page_size(backend: Backend) -> usize {
     match backend {
@@ -38,7 +38,7 @@ fn page_size(backend: Backend) -> usize {
     }
 }
 
-impl Pin {
+impl PinnedPages {
     /// Pins and maps `region`.
     pub(crate) fn new(gdr: &Gdr, region: Region, options: MapOptions) -> Result<(Self, Caching)> {
         if region.is_empty() {
@@ -139,7 +139,7 @@ impl Pin {
     }
 }
 
-impl Drop for Pin {
+impl Drop for PinnedPages {
     fn drop(&mut self) {
         if let Some(owners) = self.owners.take()
             && !library::released("mapping", self.release(&owners.1))

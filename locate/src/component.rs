@@ -31,6 +31,7 @@ impl Component {
     }
 
     /// The names that the dynamic loader knows the library by, newest first.
+    #[doc(hidden)]
     pub const fn sonames(self) -> &'static [&'static str] {
         match self {
             Self::Nccl => &["libnccl.so.2"],
@@ -40,11 +41,13 @@ impl Component {
     }
 
     /// The name of a setting, such as `NCCL_HOME` for `HOME`.
+    #[doc(hidden)]
     pub fn variable(self, suffix: &str) -> String {
         format!("{}_{suffix}", self.id().to_ascii_uppercase())
     }
 
     /// The PyPI package that is built for a major version of CUDA. GDRCopy has none.
+    #[doc(hidden)]
     pub fn wheel(self, cuda: u32) -> Option<String> {
         (self != Self::Gdrcopy).then(|| format!("nvidia-{}-cu{cuda}", self.id()))
     }

@@ -78,20 +78,15 @@ impl Driver {
 impl fmt::Display for Driver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Release(release) => write!(f, "driver {}", spell(release)),
+            Self::Release(release) => write!(f, "driver {}", release_text(release)),
             Self::Cuda(cuda) => write!(f, "a driver for CUDA {cuda:#}"),
         }
     }
 }
 
 /// A driver's release as NVIDIA writes it.
-pub(crate) fn spell(
-    Version {
-        major,
-        minor,
-        patch,
-    }: Version,
-) -> String {
+pub(crate) fn release_text(release: Version) -> String {
+    let (major, minor, patch) = (release.major, release.minor, release.patch);
     match (minor, patch) {
         (0, 0) => major.to_string(),
         (_, 0) => format!("{major}.{minor:02}"),

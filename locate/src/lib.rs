@@ -1,7 +1,8 @@
 //! Finds, judges and opens installs of NCCL, NVSHMEM and GDRCopy.
 //!
-//! A [`Search`] reads files to list the copies of a library, a [`Combination`] asks the
-//! compatibility matrix, and a [`Loader`] opens the copy that a process is to use.
+//! A [`Search`] reads files to list the copies of a library, and a [`Combination`] asks the
+//! compatibility matrix. The `load` function of each `-sys` crate opens the copy that a process is
+//! to use, as a [`Loaded`].
 //!
 //! ```
 //! use gpucomm_locate::{Component, Search};
@@ -23,9 +24,9 @@ mod error;
 mod header;
 mod loaded;
 mod loader;
+mod macros;
 mod matrix;
 mod search;
-mod table;
 mod version;
 
 pub use component::Component;

@@ -83,6 +83,7 @@ impl Loaded {
     }
 
     /// The address of the function `name`, which release `since` added.
+    #[doc(hidden)]
     pub fn function(&self, name: &'static str, since: Version) -> Result<NonNull<c_void>, Error> {
         // Some names are exported before they become public, with no promise of their signature.
         self.require(name, since)?;
@@ -134,7 +135,7 @@ fn ask_version(component: Component, library: &Library) -> Option<Version> {
 }
 
 /// The file of a copy that is already in this process, such as PyTorch's.
-pub(crate) fn resident(component: Component) -> Option<PathBuf> {
+pub(crate) fn already_open(component: Component) -> Option<PathBuf> {
     let function = match component {
         Component::Nccl => c"ncclGetVersion",
         Component::Nvshmem => c"nvshmem_malloc",

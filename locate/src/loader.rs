@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::loaded::{self, Loaded};
-use crate::{Component, Driver, Error, Install, Search, Status, Version, driver};
+use crate::{Component, Driver, Error, Install, Search, Version, driver};
 
 static IGNORES_BUILD: AtomicBool = AtomicBool::new(false);
 
@@ -13,14 +13,20 @@ static IGNORES_BUILD: AtomicBool = AtomicBool::new(false);
 /// The order is: `X_LIB_DIR` or `X_HOME`, a copy that is already in the process, the copy that the
 /// build saw, the usual places, and whatever the dynamic loader finds by itself. The first two are
 /// final. Among the rest, a copy that does not fit gives way to the next.
+#[doc(hidden)]
 #[derive(Debug, Clone)]
-#[must_use]
 pub struct Loader {
-    component: Component,
-    minimum: Option<Version>,
-    built_with: Option<PathBuf>,
-    prefers_installed: bool,
-    linked: bool,
+    /// The library to open.
+    pub component: Component,
+    /// Older releases are refused.
+    pub minimum: Option<Version>,
+    /// The file that the build saw.
+    pub built_with: Option<PathBuf>,
+    /// Tries the copy of `gpucomm install` before the build's. That is right where a new build
+    /// would choose it too, and lets an install take effect without one.
+    pub prefers_gpucomm_install: bool,
+    /// The program is linked to the library, so no setting can choose another.
+    pub linked: bool,
 }
 
 impl Loader {
@@ -30,41 +36,15 @@ impl Loader {
             component,
             minimum: None,
             built_with: None,
-            prefers_installed: false,
+            prefers_gpucomm_install: false,
             linked: false,
         }
     }
 
     /// Makes every loader of this process choose as a new build would. That is for a tool which
     /// reports on the user's libraries, whichever ones were there when it was installed.
-    #[doc(hidden)]
     pub fn ignore_build() {
         IGNORES_BUILD.store(true, Ordering::Relaxed);
-    }
-
-    /// Refuses older releases.
-    pub fn at_least(mut self, version: impl Into<Option<Version>>) -> Self {
-        self.minimum = version.into();
-        self
-    }
-
-    /// Names the file that the build saw.
-    pub fn built_with(mut self, library: Option<impl Into<PathBuf>>) -> Self {
-        self.built_with = library.map(Into::into);
-        self
-    }
-
-    /// Tries the copy of `gpucomm install` before the build's. That is right where a new build
-    /// would choose it too, and lets an install take effect without one.
-    pub fn prefer_installed(mut self, prefer: bool) -> Self {
-        self.prefers_installed = prefer;
-        self
-    }
-
-    /// Says that the program is linked to the library, so that no setting can choose another.
-    pub fn linked(mut self, linked: bool) -> Self {
-        self.linked = linked;
-        self
     }
 
     /// Opens the library, after judging it against the driver and the current context's GPU.
@@ -80,9 +60,8 @@ impl Loader {
             .driver(Driver::query())
             .gpu(driver::current_gpu());
         let is_set = search.setting(component).is_some();
-        if let Some(path) = (self.linked || !is_set)
-            .then(|| loaded::resident(component))
-            .flatten()
+        if (self.linked || !is_set)
+            && let Some(path) = loaded::already_open(component)
         {
             return accept(&search, search.inspect(component, &path));
         }
@@ -101,8 +80,8 @@ impl Loader {
             }
         };
         let installed = self
-            .prefers_installed
-            .then(|| search.installed(component))
+            .prefers_gpucomm_install
+            .then(|| search.gpucomm_install(component))
             .flatten();
         let follows_build = !is_set && !IGNORES_BUILD.load(Ordering::Relaxed);
         let mut known = installed
@@ -121,16 +100,12 @@ impl Loader {
         }
         // The program's own run path, or a loader cache that no configuration file explains.
         let opens = |name: &&str| Loaded::open(component, Path::new(name), None).is_ok();
-        match component
-            .sonames()
-            .iter()
-            .any(opens)
-            .then(|| loaded::resident(component))
-            .flatten()
+        if component.sonames().iter().any(opens)
+            && let Some(path) = loaded::already_open(component)
         {
-            Some(path) => accept(&search, search.inspect(component, &path)),
-            None => Err(search.not_found(component)),
+            return accept(&search, search.inspect(component, &path));
         }
+        Err(search.not_found(component))
     }
 }
 
@@ -146,11 +121,7 @@ fn confirm(search: &Search, mut install: Install, loaded: Loaded) -> Result<Load
     search
         .admit(&mut install)
         .map_err(|refusal| refusal.error)?;
-    for finding in install
-        .findings
-        .iter()
-        .filter(|finding| finding.status != Status::Ok)
-    {
+    for finding in install.problems() {
         tracing::warn!("{finding}");
     }
     tracing::debug!(path = %loaded.path().display(), "loaded {} {}", install.component, loaded.version());

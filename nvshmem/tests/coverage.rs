@@ -62,10 +62,8 @@ fn the_table_lists_exactly_what_the_libraries_export() {
     let wheels =
         PathBuf::from(std::env::var_os("GPUCOMM_TEST_WHEELS").expect("GPUCOMM_TEST_WHEELS"));
     let mut exported = BTreeSet::new();
-    for wheel in ["cu12-3.1.7", "cu13-3.4.5", "cu12-3.9.1"] {
-        let library = wheels.join(format!(
-            "nvidia-nvshmem-{wheel}/nvidia/nvshmem/lib/libnvshmem_host.so.3"
-        ));
+    for wheel in gpucomm_locate::Component::Nvshmem.releases().wheels {
+        let library = wheels.join(format!("{wheel}/nvidia/nvshmem/lib/libnvshmem_host.so.3"));
         let listing = Command::new("nm")
             .args(["--dynamic", "--defined-only"])
             .arg(&library)

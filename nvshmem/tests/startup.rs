@@ -143,8 +143,8 @@ fn options_reach_the_library_and_cannot_change_afterwards() {
 fn the_real_libraries_bootstrap_and_their_failure_is_caught() {
     let wheels =
         PathBuf::from(std::env::var_os("GPUCOMM_TEST_WHEELS").expect("GPUCOMM_TEST_WHEELS"));
-    for wheel in ["cu12-3.1.7", "cu13-3.4.5", "cu12-3.9.1"] {
-        let folder = wheels.join(format!("nvidia-nvshmem-{wheel}/nvidia/nvshmem/lib"));
+    for wheel in gpucomm_locate::Component::Nvshmem.releases().wheels {
+        let folder = wheels.join(format!("{wheel}/nvidia/nvshmem/lib"));
         let simulation = Simulation::new(2).env("NVSHMEM_LIB_DIR", folder);
         is_refused(simulation, "NVSHMEM_DEBUG", |error| {
             matches!(

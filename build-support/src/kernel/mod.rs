@@ -1,9 +1,7 @@
 //! Compiling a `.cu` file that calls NVSHMEM, from a build script.
 
-mod depfile;
 mod nvcc;
 
-use std::env;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,10 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use gpucomm_locate::{Component, Error, Search};
 
+use crate::toolchain::requested_architectures;
 use crate::{DeviceToolchain, cargo};
-
-/// Replaces the architectures that a build script asks for, as in `90,100`.
-const ARCHITECTURES: &str = "GPUCOMM_CUDA_ARCHS";
 
 /// The variables that nvcc itself reads.
 const NVCC_VARIABLES: [&str; 3] = ["NVCC_APPEND_FLAGS", "NVCC_CCBIN", "NVCC_PREPEND_FLAGS"];
@@ -80,14 +76,9 @@ impl Kernel {
     /// file does not compile or link.
     pub fn compile(&self) -> Result<()> {
         let (out_dir, search) = (cargo::out_dir()?, cargo::search(Component::Nvshmem));
-        NVCC_VARIABLES
-            .into_iter()
-            .chain([ARCHITECTURES])
-            .for_each(cargo::watch_variable);
+        NVCC_VARIABLES.into_iter().for_each(cargo::watch_variable);
         let mut kernel = self.clone();
-        if let Some(list) = env::var(ARCHITECTURES).ok().filter(|list| !list.is_empty()) {
-            kernel.architectures = Some(parse_architectures(&list)?);
-        }
+        kernel.architectures = requested_architectures()?.or(kernel.architectures);
         let outcome = kernel.build(&search, &out_dir)?;
         outcome
             .inputs
@@ -136,18 +127,6 @@ impl Kernel {
 struct Outcome {
     inputs: Vec<PathBuf>,
     warnings: String,
-}
-
-/// Takes `90`, `9.0` and `sm_90`, apart by commas, semicolons or spaces.
-fn parse_architectures(list: &str) -> Result<Vec<u32>> {
-    let parse = |item: &str| {
-        let number = item.trim_start_matches("sm_").replace('.', "").parse();
-        number.with_context(|| format!("{ARCHITECTURES}={list} is not a list such as 80,90"))
-    };
-    list.split([',', ';', ' '])
-        .filter(|item| !item.is_empty())
-        .map(parse)
-        .collect()
 }
 
 #[cfg(test)]

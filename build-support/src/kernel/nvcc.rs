@@ -1,12 +1,12 @@
 //! Running nvcc.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Kernel, Outcome, depfile};
+use super::{Kernel, Outcome};
 use crate::DeviceToolchain;
 
 /// Compiles and links `kernel` into the fatbin `output`.
@@ -26,23 +26,17 @@ pub(super) fn build(
     };
     let target = |sm| format!("--generate-code=arch=compute_{sm},code=sm_{sm}");
     let targets: Vec<String> = architectures.iter().map(target).collect();
-    let (relocatable, rule) = (
-        output.with_extension("rdc.fatbin"),
-        output.with_extension("d"),
-    );
+    let relocatable = output.with_extension("rdc.fatbin");
+    let rule = output.with_extension("d");
 
     let mut compile = Command::new(&toolchain.nvcc);
     compile
         .args(["--fatbin", "--relocatable-device-code=true", "--std=c++17"])
         .args(&targets);
-    compile.arg(format!(
-        "--threads={}",
-        env::var("NUM_JOBS").as_deref().unwrap_or("1")
-    ));
-    for dir in [&toolchain.include_dir]
-        .into_iter()
-        .chain(&toolchain.toolkit.include_dirs)
-    {
+    let threads = env::var("NUM_JOBS").unwrap_or("1".to_owned());
+    compile.arg(format!("--threads={threads}"));
+    compile.arg("-I").arg(&toolchain.include_dir);
+    for dir in &toolchain.toolkit.include_dirs {
         compile.arg("-I").arg(dir);
     }
     compile.args(["-MD", "-MF"]).arg(&rule).args(&kernel.flags);
@@ -60,11 +54,21 @@ pub(super) fn build(
         .arg(output);
     warnings += &run(&mut link, "link", &kernel.source)?;
 
-    let rule = fs::read_to_string(&rule).context("nvcc did not list the files that it read")?;
-    Ok(Outcome {
-        inputs: depfile::inputs(&rule),
-        warnings,
-    })
+    let inputs = fs::read_to_string(&rule)
+        .ok()
+        .as_deref()
+        .and_then(prerequisites);
+    let inputs = inputs.context("nvcc did not list the files that it read")?;
+    Ok(Outcome { inputs, warnings })
+}
+
+/// The files that a make rule depends on.
+pub(super) fn prerequisites(rule: &str) -> Option<Vec<PathBuf>> {
+    let (_target, list) = rule.split_once(": ")?;
+    // Make splits words as a shell does, except that quotes mean nothing to it.
+    let words = shlex::split(&list.replace('\'', r"\'").replace('"', r#"\""#))?;
+    let files = words.into_iter().filter(|word| !word.is_empty());
+    Some(files.map(PathBuf::from).collect())
 }
 
 /// Runs nvcc, and returns its warnings.

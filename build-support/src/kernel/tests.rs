@@ -1,6 +1,9 @@
+use std::env;
+
 use tempfile::TempDir;
 
 use super::*;
+use crate::toolchain::parse_architectures;
 
 const CALLS_NVSHMEM: &str = r#"
 #include <nvshmem.h>
@@ -58,22 +61,20 @@ fn a_setting_that_leads_nowhere_stops_even_an_optional_kernel() {
 #[test]
 fn a_missing_file_and_an_empty_list_of_architectures_are_refused() {
     let (dir, kernel) = project(CALLS_NVSHMEM);
-    let refusal = |kernel: Kernel| {
-        kernel
-            .optional()
-            .build(&bare_machine(&dir), dir.path())
-            .unwrap_err()
-    };
-    assert!(
-        refusal(Kernel::new("absent.cu"))
-            .to_string()
-            .contains("absent.cu")
-    );
-    assert!(
-        refusal(kernel.architectures([]))
-            .to_string()
-            .contains("no architecture")
-    );
+    for (kernel, reason) in [
+        (Kernel::new("absent.cu"), "absent.cu"),
+        (kernel.architectures([]), "no architecture"),
+    ] {
+        let refusal = kernel.optional().build(&bare_machine(&dir), dir.path());
+        assert!(refusal.unwrap_err().to_string().contains(reason));
+    }
+}
+
+#[test]
+fn continued_lines_escaped_spaces_and_quotes_are_read() {
+    let rule = "my\\ ring.o : my\\ ring.cu \\\n    /usr/include/a.h \\\n    b.h it's\"#.h\n";
+    let files = ["my ring.cu", "/usr/include/a.h", "b.h", "it's\"#.h"];
+    assert_eq!(nvcc::prerequisites(rule).unwrap(), files.map(PathBuf::from));
 }
 
 #[test]
@@ -83,6 +84,7 @@ fn architectures_are_read_as_people_write_them() {
         [80, 90, 100]
     );
     assert!(parse_architectures("hopper").is_err());
+    assert!(parse_architectures(",").is_err());
 }
 
 #[test]
@@ -105,27 +107,20 @@ fn a_kernel_is_linked_with_nvshmem_and_depends_on_its_includes() {
 
 #[test]
 #[ignore = "needs the nvcc and NVSHMEM wheels"]
-fn the_compilers_errors_are_shown() {
-    let (dir, kernel) = project("__global__ void greet() { misspelt(); }\n");
-    let error = kernel
-        .optional()
-        .build(&wheels(), dir.path())
-        .unwrap_err()
-        .to_string();
-    assert!(
-        error.contains("greet.cu(1)") && error.contains("misspelt"),
-        "{error}"
-    );
-}
-
-#[test]
-#[ignore = "needs the nvcc and NVSHMEM wheels"]
-fn the_linkers_errors_are_shown() {
-    let (dir, kernel) =
-        project("__device__ void absent();\n__global__ void greet() { absent(); }\n");
-    let error = kernel.build(&wheels(), dir.path()).unwrap_err().to_string();
-    assert!(
-        error.contains("cannot link") && error.contains("absent"),
-        "{error}"
-    );
+fn the_errors_of_the_compiler_and_the_linker_are_shown() {
+    let unlinkable = "__device__ void absent();\n__global__ void greet() { absent(); }\n";
+    for (text, parts) in [
+        (
+            "__global__ void greet() { misspelt(); }\n",
+            ["greet.cu(1)", "misspelt"],
+        ),
+        (unlinkable, ["cannot link", "absent"]),
+    ] {
+        let (dir, kernel) = project(text);
+        let error = kernel.optional().build(&wheels(), dir.path()).unwrap_err();
+        assert!(
+            parts.iter().all(|part| error.to_string().contains(part)),
+            "{error}"
+        );
+    }
 }

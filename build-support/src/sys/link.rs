@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::toolchain::requested_architectures;
 use crate::{DeviceToolchain, cargo};
 
 /// Compiles and device-links `shim`, and links what it needs.
@@ -36,17 +37,19 @@ pub(super) fn link(toolchain: &DeviceToolchain, shim: &Path) -> Result<()> {
         )
     })?;
     build.flag(format!("-L{}", runtime.display()));
-    for arch in architectures(toolchain)? {
+    let architectures = match requested_architectures()? {
+        Some(architectures) => architectures,
+        None => toolchain.architectures()?,
+    };
+    for arch in architectures {
         build.flag(format!("-gencode=arch=compute_{arch},code=sm_{arch}"));
     }
     build
         .try_compile("gpucomm_nvshmem_shim")
         .context("nvcc could not build the NVSHMEM shim")?;
 
-    println!(
-        "cargo::rustc-env=NVSHMEM_SYS_LINKED_VERSION={}",
-        toolchain.version
-    );
+    let version = toolchain.version;
+    println!("cargo::rustc-env=NVSHMEM_SYS_LINKED_VERSION={version}");
     println!("cargo::rustc-link-search=native={}", libraries.display());
     println!("cargo::rustc-link-search=native={}", runtime.display());
     for library in [
@@ -58,29 +61,15 @@ pub(super) fn link(toolchain: &DeviceToolchain, shim: &Path) -> Result<()> {
         println!("cargo::rustc-link-lib={library}");
     }
     // Before 3.0 the device archive calls the driver directly.
-    if toolchain.version.major < 3 {
+    if version.major < 3 {
         println!(
-            "cargo::rustc-link-search=native={}",
-            runtime.join("stubs").display()
+            "cargo::rustc-link-search=native={}/stubs",
+            runtime.display()
         );
         println!("cargo::rustc-link-lib=cuda");
         println!("cargo::rustc-link-lib=nvidia-ml");
     }
     Ok(())
-}
-
-/// The kernels' setting `GPUCOMM_CUDA_ARCHS`, such as `80,90`, or else all that can be linked.
-fn architectures(toolchain: &DeviceToolchain) -> Result<Vec<u32>> {
-    cargo::watch_variable("GPUCOMM_CUDA_ARCHS");
-    let Some(list) = env::var("GPUCOMM_CUDA_ARCHS")
-        .ok()
-        .filter(|list| !list.is_empty())
-    else {
-        return toolchain.architectures();
-    };
-    let parse = |arch: &str| arch.trim().trim_start_matches("sm_").parse();
-    let parsed: Result<_, _> = list.split([';', ',']).map(parse).collect();
-    parsed.with_context(|| format!("GPUCOMM_CUDA_ARCHS is {list:?}; write it like 80,90"))
 }
 
 /// Links NVSHMEM's files into `mirror`, adding the unversioned name that the linker wants and

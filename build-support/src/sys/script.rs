@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use gpucomm_locate::{Component, Error, Install, Origin, Status, Version};
+use gpucomm_locate::{Component, Error, Install, Origin, Version};
 
 use super::link;
 use crate::{DeviceToolchain, cargo};
@@ -41,11 +41,7 @@ fn try_build(component: Component, declarations: &Path, shim: Option<&Path>) -> 
         install
             .version
             .inspect(|version| println!("cargo::metadata=version={version}"));
-        install
-            .findings
-            .iter()
-            .filter(|finding| finding.status != Status::Ok)
-            .for_each(cargo::warn);
+        install.problems().for_each(cargo::warn);
         if let Some((headers, binary)) = install.header_mismatch().zip(install.version) {
             let library = install.library.display();
             cargo::warn(format!(
@@ -89,11 +85,13 @@ fn write_loader(
         Some(Python | UserSite | SystemSite | PkgConfig | Toolkit | System | HpcSdk)
     );
     let source = format!(
-        "gpucomm_locate::Loader::new(gpucomm_locate::Component::{component:?})
-            .at_least({minimum})
-            .built_with({library:?} as Option<&str>)
-            .prefer_installed({is_fallback})
-            .linked({linked})"
+        "gpucomm_locate::Loader {{
+            component: gpucomm_locate::Component::{component:?},
+            minimum: {minimum},
+            built_with: Option::<&str>::map({library:?}, Into::into),
+            prefers_gpucomm_install: {is_fallback},
+            linked: {linked},
+        }}"
     );
     Ok(fs::write(cargo::out_dir()?.join("loader.rs"), source)?)
 }
@@ -104,25 +102,19 @@ fn write_installed(generated: Option<(Version, String)>) -> Result<()> {
         "/// The release of the headers that this module was generated from, if there were any.
         pub const VERSION: Option<gpucomm_locate::Version> = {version};
 
-        /// Opens the library, as [`crate::load`] does, with the functions that only its headers have.
-        pub fn load() -> Result<Library, gpucomm_locate::Error> {{
-            crate::load().map(|library| Library::new(gpucomm_locate::Loaded::clone(library)))
-        }}
-
         {declarations}",
         version = expression(version),
-        declarations = declarations.as_deref().unwrap_or("gpucomm_locate::function_table! {}"),
+        declarations = declarations
+            .as_deref()
+            .unwrap_or("gpucomm_locate::function_table! {}"),
     );
     Ok(fs::write(cargo::out_dir()?.join("installed.rs"), source)?)
 }
 
 fn expression(version: Option<Version>) -> String {
-    version.map_or(
-        "None".to_owned(),
-        |Version {
-             major,
-             minor,
-             patch,
-         }| format!("Some(gpucomm_locate::Version::new({major}, {minor}, {patch}))"),
-    )
+    let Some(version) = version else {
+        return "None".to_owned();
+    };
+    let numbers = version.to_string().replace('.', ", ");
+    format!("Some(gpucomm_locate::Version::new({numbers}))")
 }

@@ -171,7 +171,10 @@ mod tests {
         for (driver, cuda) in [(470, 11), (525, 12), (575, 12), (580, 13), (620, 13)] {
             assert_eq!(
                 nccl(None, &host(driver)).unwrap(),
-                (cuda, ">=2.12,<2.33".to_owned()),
+                (
+                    cuda,
+                    format!(">=2.12,<{:#}", Component::Nccl.supported().end)
+                ),
                 "{driver}"
             );
         }

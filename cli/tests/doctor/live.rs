@@ -175,14 +175,13 @@ fn verify_without_a_gpu_passes_nothing() {
 fn real_wheels_load() {
     let wheels = std::env::var_os("GPUCOMM_TEST_WHEELS").unwrap();
     let home = |folder| Path::new(&wheels).join(folder);
+    let newest = gpucomm_locate::Component::Nvshmem.releases().wheels[2];
+    let (cuda, release) = newest["nvidia-nvshmem-cu".len()..].split_once('-').unwrap();
     let mut command = gpucomm();
     command
         .arg("doctor")
         .env("NCCL_HOME", home("nvidia-nccl-cu12-2.18.3/nvidia/nccl"))
-        .env(
-            "NVSHMEM_HOME",
-            home("nvidia-nvshmem-cu12-3.9.1/nvidia/nvshmem"),
-        );
+        .env("NVSHMEM_HOME", home(newest).join("nvidia/nvshmem"));
     Report::of(&mut command)
         .expect(
             "nccl",
@@ -192,7 +191,10 @@ fn real_wheels_load() {
         .expect(
             "nvshmem",
             "pass",
-            &["3.9.1 for CUDA 12", "loads, from NVSHMEM_HOME"],
+            &[
+                &format!("{release} for CUDA {cuda}"),
+                "loads, from NVSHMEM_HOME",
+            ],
         )
         .expect("nvshmem-build", "pass", &["ibrc transport"]);
 }

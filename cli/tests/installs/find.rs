@@ -120,16 +120,14 @@ fn wrong_usage_exits_with_2() {
 #[ignore = "needs the wheels"]
 fn reads_the_release_and_the_cuda_of_real_binaries() {
     let wheels = std::env::var("GPUCOMM_TEST_WHEELS").expect("GPUCOMM_TEST_WHEELS is not set");
-    for (library, cuda, version) in [
-        ("nccl", 12, "2.18.3"),
-        ("nccl", 13, "2.28.9"),
-        ("nccl", 12, "2.32.7"),
-        ("nvshmem", 12, "3.1.7"),
-        ("nvshmem", 13, "3.4.5"),
-        ("nvshmem", 12, "3.9.1"),
-    ] {
+    let all = gpucomm_locate::Component::ALL.map(|library| library.releases().wheels);
+    for wheel in all.concat() {
+        let [_, library, cuda, version] = wheel.split('-').collect::<Vec<_>>()[..] else {
+            panic!("{wheel}")
+        };
+        let cuda: u32 = cuda["cu".len()..].parse().unwrap();
         // Below this root there is neither a header nor a wheel's record to go by.
-        let lib_dir = format!("{wheels}/nvidia-{library}-cu{cuda}-{version}/nvidia/{library}/lib");
+        let lib_dir = format!("{wheels}/{wheel}/nvidia/{library}/lib");
         let found = json(
             find(library, lib_dir.as_ref()).env("LD_LIBRARY_PATH", "/"),
             0,

@@ -64,6 +64,7 @@ impl Home {
 
 #[test]
 fn an_install_is_found_with_no_setting_and_replaces_the_one_before() {
+    let unknown = gpucomm_locate::Component::Nccl.supported().end;
     let home = Home::new();
     let output = text(&mut home.install("", "2.20.5"), 0);
     assert_mentions(
@@ -73,7 +74,10 @@ fn an_install_is_found_with_no_setting_and_replaces_the_one_before() {
     assert!(!output.contains("export"), "{output}");
     assert_mentions(
         &home.request(),
-        &["pip install", "nvidia-nccl-cu12>=2.12,<2.33"],
+        &[
+            "pip install",
+            &format!("nvidia-nccl-cu12>=2.12,<{unknown:#}"),
+        ],
     );
     assert_eq!(home.found(), "2.20.5");
     assert!(

@@ -1,16 +1,17 @@
 //! Which releases work with which CUDA, driver and GPU.
 
+mod releases;
 mod rule;
 mod rules;
 
 use std::fmt;
-use std::ops::Range;
 
-use self::rule::{Rule, Span};
+use self::rule::Rule;
 use self::rules::RULES;
 use crate::{Component, Driver, Error, Version};
 
 /// Set this variable to 1 to build with, and to load, a combination that the matrix fails.
+#[doc(hidden)]
 pub const ALLOW_INCOMPATIBLE: &str = "GPUCOMM_ALLOW_INCOMPATIBLE";
 
 /// How well a combination works. The worse status is the greater.
@@ -143,24 +144,6 @@ impl Combination {
     }
 }
 
-impl Component {
-    /// The releases that the matrix knows.
-    pub fn supported(self) -> Range<Version> {
-        let mut supported = Version::new(0, 0, 0)..Version::new(u32::MAX, 0, 0);
-        for rule in RULES
-            .iter()
-            .filter(|rule| rule.library == Some(self) && rule.is_about_releases_alone())
-        {
-            match (rule.status, rule.releases) {
-                (Status::Fail, Span(None, Some(oldest))) => supported.start = oldest,
-                (Status::Warn, Span(Some(unknown), None)) => supported.end = unknown,
-                _ => {}
-            }
-        }
-        supported
-    }
-}
-
 /// The whole matrix as a Markdown table.
 pub fn matrix_table() -> String {
     RULES
@@ -174,6 +157,7 @@ pub fn matrix_table() -> String {
 /// # Errors
 ///
 /// Unless both have the same major version, and the host's minor version is no older.
+#[doc(hidden)]
 pub fn check_device_code(device: Version, host: Version) -> Result<(), Error> {
     if device.major == host.major && device.minor <= host.minor {
         Ok(())

@@ -25,27 +25,19 @@ impl Span {
         })
     }
 
-    fn describe(self, spell: fn(Version) -> String) -> String {
+    fn describe(self, text: fn(Version) -> String) -> String {
+        let next_patch = |v: Version| Version::new(v.major, v.minor, v.patch + 1);
+        let next_minor = |v: Version| Version::new(v.major, v.minor + 1, v.patch);
         match self {
             Self(None, None) => String::new(),
-            Self(Some(from), None) => format!("from {}", spell(from)),
-            Self(None, Some(below)) => format!("below {}", spell(below)),
-            Self(Some(from), Some(below))
-                if below == Version::new(from.major, from.minor + 1, 0) && from.patch == 0 =>
-            {
-                spell(from)
-            }
-            Self(Some(from), Some(below))
-                if below
-                    == Version {
-                        patch: from.patch + 1,
-                        ..from
-                    } =>
-            {
-                spell(from)
+            Self(Some(from), None) => format!("from {}", text(from)),
+            Self(None, Some(below)) => format!("below {}", text(below)),
+            Self(Some(from), Some(below)) if below == next_patch(from) => text(from),
+            Self(Some(from), Some(below)) if from.patch == 0 && below == next_minor(from) => {
+                text(from)
             }
             Self(Some(from), Some(below)) => {
-                format!("from {}, below {}", spell(from), spell(below))
+                format!("from {}, below {}", text(from), text(below))
             }
         }
     }
@@ -62,6 +54,7 @@ pub(super) struct Rule {
     pub gpu: Span,
     pub status: Status,
     pub fact: &'static str,
+    /// `{library}`, `{oldest}` and `{newest}` stand for the library and its supported releases.
     pub fix: &'static str,
     pub source: &'static str,
     /// The row only says that NVIDIA publishes no such build.
@@ -71,20 +64,19 @@ pub(super) struct Rule {
 impl Rule {
     pub const HEADING: &str = "| Library | Release | CUDA | Driver | GPU | Status | Why | Source |\n|---|---|---|---|---|---|---|---|\n";
 
-    pub fn is_about_releases_alone(&self) -> bool {
-        [self.cuda, self.driver, self.gpu]
-            .into_iter()
-            .all(Span::is_any)
-    }
-
     pub fn apply(&self, given: &Combination) -> Option<Finding> {
         let mut subjects = Vec::new();
+        let mut fix = self.fix.to_owned();
         if let Some(library) = self.library {
             let concerned = |&&(component, version): &&_| {
                 component == library && self.releases.holds(Some(version))
             };
             let (_, version) = given.libraries.iter().find(concerned)?;
             subjects.push(format!("{library} {version:#}"));
+            fix = fix
+                .replace("{library}", &library.to_string())
+                .replace("{oldest}", &format!("{:#}", library.releases().oldest()))
+                .replace("{newest}", &format!("{:#}", library.releases().newest()));
         }
         let applies = self.cuda.holds(given.cuda)
             && self
@@ -95,33 +87,20 @@ impl Rule {
         if !applies {
             return None;
         }
-        subjects.extend(
-            given
-                .cuda
-                .filter(|_| !self.cuda.is_any())
-                .map(|cuda| format!("CUDA {cuda:#}")),
-        );
-        subjects.extend(
-            given
-                .driver
-                .filter(|_| !self.driver.is_any())
-                .map(|driver| driver.to_string()),
-        );
-        subjects.extend(
-            given
-                .gpu
-                .filter(|_| !self.gpu.is_any())
-                .map(|gpu| format!("a GPU of compute capability {gpu:#}")),
-        );
+        if !self.cuda.is_any() {
+            subjects.push(format!("CUDA {:#}", given.cuda?));
+        }
+        if !self.driver.is_any() {
+            subjects.push(given.driver?.to_string());
+        }
+        if !self.gpu.is_any() {
+            subjects.push(format!("a GPU of compute capability {:#}", given.gpu?));
+        }
 
         let driver_too_old = self.library.is_none() && !self.driver.is_any();
-        let fix = match given.install_command() {
-            Some(command) if driver_too_old => format!(
-                "{}, or use the build for this driver: `{command}`",
-                self.fix
-            ),
-            _ => self.fix.to_owned(),
-        };
+        if driver_too_old && let Some(command) = given.install_command() {
+            fix += &format!(", or use the build for this driver: `{command}`");
+        }
         Some(Finding {
             status: self.status,
             detail: format!("{}: {}", subjects.join(" with "), self.fact),
@@ -137,7 +116,7 @@ impl Rule {
                 .map_or("any".to_owned(), |library| library.to_string()),
             self.releases.describe(short),
             self.cuda.describe(short),
-            self.driver.describe(driver::spell),
+            self.driver.describe(driver::release_text),
             self.gpu.describe(short),
             self.status.to_string(),
             self.fact.to_owned(),

@@ -47,6 +47,27 @@ const fn series(major: u32, minor: u32) -> Span {
     from(major, minor, 0).below(major, minor + 1, 0)
 }
 
+const fn too_old(library: Component) -> Rule {
+    Rule {
+        library: Some(library),
+        releases: Span(None, Some(library.supported().start)),
+        fact: "older than any supported release",
+        fix: "Use {library} {oldest} to {newest}",
+        source: OURS,
+        ..ANY
+    }
+}
+
+const fn too_new(library: Component) -> Rule {
+    Rule {
+        releases: Span(Some(library.supported().end), None),
+        status: Warn,
+        fact: "newer than any release in this table",
+        fix: "If it misbehaves, use {library} {newest}",
+        ..too_old(library)
+    }
+}
+
 /// A row's status is `Fail` unless it says otherwise.
 pub(super) const RULES: &[Rule] = &[
     Rule {
@@ -114,21 +135,8 @@ pub(super) const RULES: &[Rule] = &[
         source: OURS,
         ..ANY
     },
-    Rule {
-        releases: below(2, 6, 0),
-        fact: "older than any supported release",
-        fix: "Use NVSHMEM 2.6 to 3.9",
-        source: OURS,
-        ..NVSHMEM
-    },
-    Rule {
-        releases: from(3, 10, 0),
-        status: Warn,
-        fact: "newer than any release in this table",
-        fix: "If it misbehaves, use NVSHMEM 3.9",
-        source: OURS,
-        ..NVSHMEM
-    },
+    too_old(Component::Nvshmem),
+    too_new(Component::Nvshmem),
     Rule {
         releases: from(2, 6, 0).below(2, 11, 0),
         status: Ok,
@@ -279,21 +287,8 @@ pub(super) const RULES: &[Rule] = &[
         source: NVSHMEM_DOCS,
         ..NVSHMEM
     },
-    Rule {
-        releases: below(2, 12, 0),
-        fact: "older than any supported release",
-        fix: "Use NCCL 2.12 to 2.32",
-        source: OURS,
-        ..NCCL
-    },
-    Rule {
-        releases: from(2, 33, 0),
-        status: Warn,
-        fact: "newer than any release in this table",
-        fix: "If it misbehaves, use NCCL 2.32",
-        source: OURS,
-        ..NCCL
-    },
+    too_old(Component::Nccl),
+    too_new(Component::Nccl),
     Rule {
         releases: below(2, 16, 0),
         cuda: from(12, 0, 0).below(13, 0, 0),
@@ -357,21 +352,8 @@ pub(super) const RULES: &[Rule] = &[
         source: "NCCL release notes",
         ..NCCL
     },
-    Rule {
-        releases: below(2, 0, 0),
-        fact: "older than any supported release",
-        fix: "Use GDRCopy 2.0 to 2.6",
-        source: OURS,
-        ..GDRCOPY
-    },
-    Rule {
-        releases: from(2, 7, 0),
-        status: Warn,
-        fact: "newer than any release in this table",
-        fix: "If it misbehaves, use GDRCopy 2.6",
-        source: OURS,
-        ..GDRCOPY
-    },
+    too_old(Component::Gdrcopy),
+    too_new(Component::Gdrcopy),
     Rule {
         releases: from(2, 0, 0).below(2, 6, 0),
         status: Ok,

@@ -44,31 +44,18 @@ impl Search {
         };
         if let Some(arch) = install.arch.filter(|arch| *arch != self.machine.arch) {
             let reason = format!("built for {arch}, and the target is {}.", self.machine.arch);
-            return refuse(
-                reason,
-                format!(
-                    "Set {} to a build for the target.",
-                    component.variable("HOME")
-                ),
-            );
+            let home = component.variable("HOME");
+            return refuse(reason, format!("Set {home} to a build for the target."));
         }
-        if let Some((built, wanted)) = install
-            .cuda
-            .zip(self.cuda)
-            .filter(|(built, wanted)| built.major != *wanted)
+        if let (Some(built), Some(wanted)) = (install.cuda, self.cuda)
+            && built.major != wanted
         {
-            return refuse(
-                format!(
-                    "built for CUDA {}, and CUDA {wanted} is wanted.",
-                    built.major
-                ),
-                self.remedy(component),
-            );
+            let built = built.major;
+            let reason = format!("built for CUDA {built}, and CUDA {wanted} is wanted.");
+            return refuse(reason, self.remedy(component));
         }
-        if let Some((found, needed)) = install
-            .version
-            .zip(self.minimum)
-            .filter(|(found, needed)| found < needed)
+        if let (Some(found), Some(needed)) = (install.version, self.minimum)
+            && found < needed
         {
             let error = Error::TooOld {
                 component,
@@ -76,29 +63,22 @@ impl Search {
                 found,
                 path,
             };
-            return Err(Box::new(Refusal {
-                reason: format!("older than the {needed:#} that is needed"),
-                error,
-            }));
+            let reason = format!("older than the {needed:#} that is needed");
+            return Err(Box::new(Refusal { reason, error }));
         }
         if Status::of(&install.findings) == Status::Fail && !self.allows_incompatible() {
             let failures = install
-                .findings
-                .iter()
+                .problems()
                 .filter(|finding| finding.status == Status::Fail);
-            let reason = failures
-                .map(ToString::to_string)
-                .collect::<Vec<_>>()
-                .join(" ");
-            return refuse(
-                reason,
-                format!("To try it all the same, set {ALLOW_INCOMPATIBLE}=1."),
-            );
+            let reasons: Vec<_> = failures.map(ToString::to_string).collect();
+            let remedy = format!("To try it all the same, set {ALLOW_INCOMPATIBLE}=1.");
+            return refuse(reasons.join(" "), remedy);
         }
         Ok(())
     }
 
     /// Whether the user has overridden the matrix.
+    #[doc(hidden)]
     pub fn allows_incompatible(&self) -> bool {
         self.machine
             .var(ALLOW_INCOMPATIBLE)

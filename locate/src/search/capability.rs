@@ -8,6 +8,7 @@ use crate::binary::dependencies;
 use crate::header::define;
 
 /// An optional part of NVSHMEM.
+#[doc(hidden)]
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capability {
@@ -97,6 +98,7 @@ const PARTS: &[Part] = &[
 impl Search {
     /// How an install of NVSHMEM was configured. `None` for another library, or without the header
     /// that records it.
+    #[doc(hidden)]
     pub fn capabilities(&self, install: &Install) -> Option<Vec<Capability>> {
         let include = install
             .include
@@ -112,31 +114,31 @@ impl Search {
             .version
             .is_none_or(|version| (version.major, version.minor) >= (2, 9));
 
-        let capability =
-            |&(name, option, plugin, opened): &Part| {
-                let enabled = define(&options, option).is_some_and(|value| value != "0");
-                let mut missing = Vec::new();
-                if enabled {
-                    let plugin = plugin
-                        .filter(|plugin| has_transport_plugins || !plugin.contains("transport"));
-                    missing.extend(plugin.into_iter().flat_map(|plugin| {
-                        self.missing_for(install.lib_dir(), plugin, &loader_dirs)
-                    }));
-                    missing.extend(
-                        opened
-                            .filter(|library| !self.is_in(&loader_dirs, library))
-                            .map(String::from),
-                    );
-                }
-                missing.dedup();
-                Capability {
-                    name,
-                    option,
-                    enabled,
-                    missing,
-                }
-            };
-        Some(PARTS.iter().map(capability).collect())
+        let mut capabilities = Vec::new();
+        for &(name, option, plugin, opened) in PARTS {
+            let enabled = define(&options, option).is_some_and(|value| value != "0");
+            let mut missing = Vec::new();
+            if enabled
+                && let Some(plugin) = plugin
+                && (has_transport_plugins || !plugin.contains("transport"))
+            {
+                missing = self.missing_for(install.lib_dir(), plugin, &loader_dirs);
+            }
+            if enabled
+                && let Some(library) = opened
+                && !self.is_in(&loader_dirs, library)
+            {
+                missing.push(library.to_owned());
+            }
+            missing.dedup();
+            capabilities.push(Capability {
+                name,
+                option,
+                enabled,
+                missing,
+            });
+        }
+        Some(capabilities)
     }
 
     /// The plugin if it is not beside the host library, or else what it links and cannot find.

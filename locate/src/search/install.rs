@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::places::Place;
 use super::{Machine, Origin};
 use crate::binary::Binary;
-use crate::{Component, Finding, Include, Version};
+use crate::{Component, Finding, Include, Status, Version};
 
 /// One copy of a library.
 #[derive(Debug, Clone)]
@@ -53,6 +53,14 @@ impl Install {
             .map(|include| include.version)
     }
 
+    /// The findings that are warnings or failures.
+    #[doc(hidden)]
+    pub fn problems(&self) -> impl Iterator<Item = &Finding> {
+        self.findings
+            .iter()
+            .filter(|finding| finding.status != Status::Ok)
+    }
+
     pub(super) fn matches(&self, include: &Include) -> bool {
         match self.component {
             // Its header has no patch number.
@@ -68,10 +76,7 @@ impl Install {
         library: PathBuf,
     ) -> Self {
         let binary = Binary::read(component, &library);
-        let include = place
-            .include_dirs
-            .iter()
-            .find_map(|dir| Include::read(machine, component, dir));
+        let include = place.include(machine, component);
         let real = machine.real(&library).unwrap_or_default();
         let wheels = wheels(machine, component, &real);
         let sole_wheel = if let [wheel] = wheels[..] {

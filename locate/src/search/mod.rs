@@ -144,6 +144,7 @@ impl Search {
     }
 
     /// The folder that `gpucomm install` uses unless it is told otherwise.
+    #[doc(hidden)]
     pub fn install_prefix(&self) -> Option<PathBuf> {
         let data = || {
             self.machine
@@ -156,7 +157,7 @@ impl Search {
     }
 
     /// The library that `gpucomm install` has put in its folder.
-    pub(crate) fn installed(&self, component: Component) -> Option<PathBuf> {
+    pub(crate) fn gpucomm_install(&self, component: Component) -> Option<PathBuf> {
         let dir = self.install_prefix()?.join(component.id()).join("lib");
         library_in(&self.machine, component, &dir)
     }
@@ -256,10 +257,7 @@ impl Search {
             .collect();
         let mut tried = vec![format!("{} (not set)", unset.join(", "))];
         for place in Places::usual(self, component) {
-            let include = place
-                .include_dirs
-                .iter()
-                .find_map(|dir| crate::Include::read(&self.machine, component, dir));
+            let include = place.include(&self.machine, component);
             let note = include.map_or(String::new(), |include| {
                 format!("; headers of {} but no library", include.version)
             });

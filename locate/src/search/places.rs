@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Machine, Origin, Search, pkg_config, python};
-use crate::{Component, Version};
+use crate::{Component, Include, Version};
 
 /// Folders that may hold one install.
 #[derive(Debug, Clone)]
@@ -15,6 +15,14 @@ pub(super) struct Place {
     pub include_dirs: Vec<PathBuf>,
     /// The CUDA release that the folder's name stands for.
     pub cuda: Option<Version>,
+}
+
+impl Place {
+    /// The first headers that are there.
+    pub fn include(&self, machine: &Machine, component: Component) -> Option<Include> {
+        let mut dirs = self.include_dirs.iter();
+        dirs.find_map(|dir| Include::read(machine, component, dir))
+    }
 }
 
 /// Lists the places for one library, best first.

@@ -27,15 +27,9 @@ impl Search {
             Places::usual(self, component),
         ]
         .concat();
-        let headers = |place: &Place| {
-            place
-                .include_dirs
-                .iter()
-                .find_map(|dir| Include::read(&self.machine, component, dir))
-        };
         let all_headers: Vec<_> = places
             .iter()
-            .filter_map(|place| Some((place, headers(place)?)))
+            .filter_map(|place| Some((place, place.include(&self.machine, component)?)))
             .collect();
 
         let setting = self.setting(component).map(Origin::Setting);

@@ -173,41 +173,26 @@ impl Search {
                     .map(move |root| (origin.clone(), root))
             })
         };
-        let compilers = machine
-            .dirs("PATH")
-            .into_iter()
-            .filter_map(|dir| machine.real(&dir.join("nvcc")));
+        let named = |origin, variable| machine.dir(variable).map(|root| (origin, root));
+        let of_compiler = |dir: &PathBuf| {
+            let nvcc = machine.real(&dir.join("nvcc"))?;
+            Some((Origin::Path("PATH"), nvcc.parent()?.parent()?.to_owned()))
+        };
+        let versioned = machine
+            .list(&machine.path("/usr/local"), "cuda-")
+            .into_iter();
+        let hpc_sdk = places::hpc_sdk_releases(machine).into_iter();
+
         let mut found = Vec::new();
-        found.extend(
-            machine
-                .dir("CUDA_PATH")
-                .map(|root| (Origin::Path("CUDA_PATH"), root)),
-        );
-        found.extend(
-            compilers.filter_map(|nvcc| {
-                Some((Origin::Path("PATH"), nvcc.parent()?.parent()?.to_owned()))
-            }),
-        );
-        found.extend(
-            machine
-                .dir("CONDA_PREFIX")
-                .map(|root| (Origin::Conda, root)),
-        );
+        found.extend(named(Origin::Path("CUDA_PATH"), "CUDA_PATH"));
+        found.extend(machine.dirs("PATH").iter().filter_map(of_compiler));
+        found.extend(named(Origin::Conda, "CONDA_PREFIX"));
         found.push((Origin::System, machine.path("/usr/local/cuda")));
         found.extend(wheels(places::active_sites(machine)));
-        found.extend(
-            machine
-                .list(&machine.path("/usr/local"), "cuda-")
-                .into_iter()
-                .map(|(root, _)| (Origin::System, root)),
-        );
+        found.extend(versioned.map(|(root, _)| (Origin::System, root)));
         found.extend(["/opt/cuda", "/usr"].map(|root| (Origin::System, machine.path(root))));
         found.extend(wheels(places::other_sites(machine)));
-        found.extend(
-            places::hpc_sdk_releases(machine)
-                .into_iter()
-                .map(|release| (Origin::HpcSdk, release.join("cuda"))),
-        );
+        found.extend(hpc_sdk.map(|release| (Origin::HpcSdk, release.join("cuda"))));
         found
     }
 

@@ -3,7 +3,7 @@
 use gpucomm_locate::Component::{Gdrcopy, Nccl, Nvshmem};
 use gpucomm_locate::{ALLOW_INCOMPATIBLE, Driver, Error, Status};
 
-use crate::tree::{SITE, Tree, assert_mentions, v};
+use crate::tree::{Outcome, SITE, Tree, assert_mentions, v};
 
 #[test]
 fn both_copies_are_listed_with_the_winner() {
@@ -32,7 +32,7 @@ fn both_copies_are_listed_with_the_winner() {
     assert_eq!(report.chosen.unwrap().version, Some(v("2.20.5")));
     assert_mentions(&report.others[0].reason, &["older than the 2.19"]);
 
-    let error = search.at_least(v("2.28")).find(Nccl).chosen.unwrap_err();
+    let error = search.at_least(v("2.28")).refusal(Nccl);
     assert_mentions(
         error,
         &["needs NCCL 2.28", "2.16.2", "gpucomm install nccl"],
@@ -44,7 +44,7 @@ fn the_binary_is_believed_over_the_header() {
     let tree = Tree::new();
     tree.library(Nccl, "/usr/lib", "2.14.3", "11.7")
         .headers(Nccl, "/usr/include", "2.27.3");
-    let install = tree.search().find(Nccl).chosen.unwrap();
+    let install = tree.search().chosen(Nccl);
     assert_eq!(
         (install.version, install.header_mismatch()),
         (Some(v("2.14.3")), Some(v("2.27.3")))
@@ -57,7 +57,7 @@ fn headers_from_another_place_are_paired_by_version() {
     tree.library(Nccl, "/usr/local/lib", "2.14.3", "11.7")
         .headers(Nccl, "/usr/local/include", "2.27.3");
     tree.headers(Nccl, "/usr/include", "2.14.3");
-    let install = tree.search().find(Nccl).chosen.unwrap();
+    let install = tree.search().chosen(Nccl);
     tree.assert_at(&install, "/usr/local/lib", "/usr/include");
     assert_eq!(install.header_mismatch(), None);
 }
@@ -69,7 +69,7 @@ fn a_build_that_the_driver_cannot_run_is_refused_with_the_package_to_install() {
         .prefix(Nccl, "/opt/nccl", "2.28.9", "13.0")
         .search()
         .driver(Driver::Cuda(v("12.8")));
-    let error = search.find(Nccl).chosen.unwrap_err();
+    let error = search.refusal(Nccl);
     assert!(matches!(error, Error::Incompatible { .. }));
     assert_mentions(
         error,
@@ -89,16 +89,11 @@ fn a_build_that_the_driver_cannot_run_is_refused_with_the_package_to_install() {
             .chosen
             .is_err()
     );
-    let forced = search
-        .clone()
-        .env(ALLOW_INCOMPATIBLE, "1")
-        .find(Nccl)
-        .chosen
-        .unwrap();
+    let forced = search.clone().env(ALLOW_INCOMPATIBLE, "1").chosen(Nccl);
     assert_eq!(Status::of(&forced.findings), Status::Fail);
 
     tree.prefix(Nccl, "/usr", "2.27.3", "12.9");
-    assert_eq!(search.find(Nccl).chosen.unwrap().version, Some(v("2.27.3")));
+    assert_eq!(search.version(Nccl), v("2.27.3"));
 }
 
 #[test]
@@ -128,7 +123,7 @@ fn a_binary_that_names_no_cuda_is_judged_with_the_toolkit() {
     tree.toolkit("/usr/local/cuda", 12020)
         .toolkit("/usr/local/cuda-11.4", 11040);
     assert_mentions(
-        tree.search().find(Nvshmem).chosen.unwrap_err(),
+        tree.search().refusal(Nvshmem),
         &["NVSHMEM 2.6 with CUDA 12.2", "11.0 to 11.8"],
     );
     assert!(
@@ -143,11 +138,9 @@ fn a_binary_that_names_no_cuda_is_judged_with_the_toolkit() {
 #[test]
 fn an_unknown_newer_release_only_warns() {
     let install = Tree::new()
-        .prefix(Nccl, "/usr", "2.40.1", "13.0")
+        .prefix(Nccl, "/usr", "2.99.1", "13.0")
         .search()
-        .find(Nccl)
-        .chosen
-        .unwrap();
+        .chosen(Nccl);
     assert_eq!(Status::of(&install.findings), Status::Warn);
 }
 
@@ -160,7 +153,7 @@ fn a_build_for_another_processor_is_passed_over() {
     let tree = Tree::new();
     tree.write("/opt/nccl/lib/libnccl.so.2", elf);
     assert_mentions(
-        tree.search().find(Nccl).chosen.unwrap_err(),
+        tree.search().refusal(Nccl),
         &["built for aarch64", "x86_64"],
     );
     assert!(tree.search().arch("aarch64").find(Nccl).chosen.is_ok());
@@ -175,7 +168,7 @@ fn a_failure_lists_the_places_and_the_command() {
         .search()
         .env("VIRTUAL_ENV", "/env")
         .env("LD_LIBRARY_PATH", "/a:/b");
-    let error = search.find(Nccl).chosen.unwrap_err();
+    let error = search.refusal(Nccl);
     assert!(matches!(error, Error::NotFound { .. }));
     let places = [
         "NCCL_HOME",
@@ -193,10 +186,7 @@ fn a_failure_lists_the_places_and_the_command() {
         error,
         &["gpucomm install nccl", "pip install nvidia-nccl-cu13"],
     );
-    assert_mentions(
-        search.find(Gdrcopy).chosen.unwrap_err(),
-        &["GDRCOPY_HOME", "make"],
-    );
+    assert_mentions(search.refusal(Gdrcopy), &["GDRCOPY_HOME", "make"]);
 }
 
 #[test]
@@ -213,9 +203,5 @@ fn links_stay_inside_the_root_and_loops_end() {
 
     tree.prefix(Nccl, "/store/x", "2.20.5", "12.4")
         .link("/opt/nccl-2", "../../../../store/x");
-    tree.assert_at(
-        &tree.search().find(Nccl).chosen.unwrap(),
-        "/store/x/lib",
-        "/store/x/include",
-    );
+    tree.assert_in(&tree.search().chosen(Nccl), "/store/x");
 }

@@ -3,7 +3,7 @@
 use gpucomm_locate::Component::{Gdrcopy, Nccl, Nvshmem};
 use gpucomm_locate::Origin;
 
-use crate::tree::{SITE, Tree, assert_mentions, v};
+use crate::tree::{Outcome, SITE, Tree, assert_mentions, v};
 
 #[test]
 fn wheels_are_found_in_every_kind_of_site() {
@@ -63,11 +63,8 @@ fn wheels_are_found_in_every_kind_of_site() {
                 .wheel(component, &site, version, "12.4")
                 .search()
                 .env(variable, value)
-                .find(component)
-                .chosen
-                .unwrap();
-            let home = format!("{site}/nvidia/{}", component.id());
-            tree.assert_at(&install, &format!("{home}/lib"), &format!("{home}/include"));
+                .chosen(component);
+            tree.assert_in(&install, &format!("{site}/nvidia/{}", component.id()));
             assert_eq!(
                 (install.version, install.cuda, &install.origin),
                 (Some(v(version)), Some(v("12.4")), &origin)
@@ -104,87 +101,39 @@ fn a_pyenv_shim_leads_to_the_selected_version() {
     let tree = Tree::new();
     tree.write("/pyenv/shims/python3", "")
         .write("/pyenv/version", "3.12\n");
-    tree.wheel(
-        Nccl,
-        &format!("/pyenv/versions/3.12.4/{SITE}"),
-        "2.20.5",
-        "12.4",
-    );
-    tree.wheel(
-        Nccl,
-        &format!("/pyenv/versions/3.13.1/{SITE}"),
-        "2.28.9",
-        "12.9",
-    );
+    for (python, release) in [("3.12.4", "2.20.5"), ("3.13.1", "2.28.9")] {
+        let site = format!("/pyenv/versions/{python}/{SITE}");
+        tree.wheel(Nccl, &site, release, "12.4");
+    }
     let search = tree.search().env("PATH", "/pyenv/shims");
-    assert_eq!(search.find(Nccl).chosen.unwrap().version, Some(v("2.20.5")));
+    assert_eq!(search.version(Nccl), v("2.20.5"));
     assert_eq!(
-        search
-            .env("PYENV_VERSION", "3.13.1")
-            .find(Nccl)
-            .chosen
-            .unwrap()
-            .version,
-        Some(v("2.28.9"))
+        search.env("PYENV_VERSION", "3.13.1").version(Nccl),
+        v("2.28.9")
     );
 }
 
 #[test]
 fn packages_and_builds_from_source_are_found() {
-    for (component, version, lib, include) in [
-        (Nccl, "2.18.3", "/usr/lib/x86_64-linux-gnu", "/usr/include"),
-        (Nccl, "2.18.3", "/usr/lib64", "/usr/include"),
-        (Nccl, "2.18.3", "/usr/local/lib", "/usr/local/include"),
-        (
-            Nccl,
-            "2.18.3",
-            "/usr/local/nccl/lib",
-            "/usr/local/nccl/include",
-        ),
-        (
-            Nccl,
-            "2.18.3",
-            "/usr/local/nccl-2.18/lib",
-            "/usr/local/nccl-2.18/include",
-        ),
-        (
-            Nccl,
-            "2.18.3",
-            "/opt/nccl/build/lib",
-            "/opt/nccl/build/include",
-        ),
-        (
-            Nccl,
-            "2.18.3",
-            "/usr/local/cuda/lib64",
-            "/usr/local/cuda/include",
-        ),
-        (Nccl, "2.18.3", "/conda/lib", "/conda/include"),
-        (
-            Nccl,
-            "2.18.3",
-            "/home/u/.local/share/gpucomm/nccl/lib",
-            "/home/u/.local/share/gpucomm/nccl/include",
-        ),
-        (
-            Nvshmem,
-            "2.8.0",
-            "/opt/nvshmem/lib64",
-            "/opt/nvshmem/include",
-        ),
-        (
-            Nvshmem,
-            "3.3.9",
-            "/usr/lib64/nvshmem/12",
-            "/usr/include/nvshmem_12",
-        ),
-        (
-            Gdrcopy,
-            "2.4",
-            "/usr/local/gdrcopy/lib",
-            "/usr/local/gdrcopy/include",
-        ),
+    for (component, version, prefix, lib) in [
+        (Nccl, "2.18.3", "/usr", "lib/x86_64-linux-gnu"),
+        (Nccl, "2.18.3", "/usr", "lib64"),
+        (Nccl, "2.18.3", "/usr/local", "lib"),
+        (Nccl, "2.18.3", "/usr/local/nccl", "lib"),
+        (Nccl, "2.18.3", "/usr/local/nccl-2.18", "lib"),
+        (Nccl, "2.18.3", "/opt/nccl/build", "lib"),
+        (Nccl, "2.18.3", "/usr/local/cuda", "lib64"),
+        (Nccl, "2.18.3", "/conda", "lib"),
+        (Nccl, "2.18.3", "/home/u/.local/share/gpucomm/nccl", "lib"),
+        (Nvshmem, "2.8.0", "/opt/nvshmem", "lib64"),
+        (Nvshmem, "3.3.9", "/usr", "lib64/nvshmem/12"),
+        (Gdrcopy, "2.4", "/usr/local/gdrcopy", "lib"),
     ] {
+        let include = match lib {
+            "lib64/nvshmem/12" => "include/nvshmem_12",
+            _ => "include",
+        };
+        let [lib, include] = &[lib, include].map(|dir| format!("{prefix}/{dir}"));
         let tree = Tree::new();
         tree.library(component, lib, version, "12.1")
             .headers(component, include, version);
@@ -192,9 +141,7 @@ fn packages_and_builds_from_source_are_found() {
             .search()
             .env("CONDA_PREFIX", "/conda")
             .env("HOME", "/home/u")
-            .find(component)
-            .chosen
-            .unwrap();
+            .chosen(component);
         tree.assert_at(&install, lib, include);
         assert_eq!(install.version, Some(v(version)), "{lib}");
     }
@@ -241,15 +188,7 @@ fn the_wanted_cuda_picks_among_debian_builds_with_the_reason() {
 
 #[test]
 fn otherwise_the_toolkit_or_the_driver_picks_among_them() {
-    let major = |tree: &Tree| {
-        tree.search()
-            .find(Nvshmem)
-            .chosen
-            .unwrap()
-            .cuda
-            .unwrap()
-            .major
-    };
+    let major = |tree: &Tree| tree.search().chosen(Nvshmem).cuda.unwrap().major;
     assert_eq!(major(&debian_nvshmem()), 13);
     assert_eq!(
         major(debian_nvshmem().toolkit("/usr/local/cuda", 12040)),
@@ -265,33 +204,18 @@ fn otherwise_the_toolkit_or_the_driver_picks_among_them() {
 fn the_hpc_sdk_gives_its_newest_release_unless_a_module_names_one() {
     let tree = Tree::new();
     let sdk = "/opt/nvidia/hpc_sdk/Linux_x86_64";
-    tree.prefix(
-        Nccl,
-        &format!("{sdk}/24.9/comm_libs/nccl"),
-        "2.18.5",
-        "12.6",
-    )
-    .link(&format!("{sdk}/2024"), "24.9");
-    tree.prefix(
-        Nccl,
-        &format!("{sdk}/24.11/comm_libs/11.8/nccl"),
-        "2.19.3",
-        "11.8",
-    );
-    tree.prefix(
-        Nccl,
-        &format!("{sdk}/24.11/comm_libs/12.6/nccl"),
-        "2.20.5",
-        "12.6",
-    );
-    let version =
-        |search: gpucomm_locate::Search| search.find(Nccl).chosen.unwrap().version.unwrap();
-    assert_eq!(version(tree.search()), v("2.20.5"));
-    assert_eq!(version(tree.search().cuda(11)), v("2.19.3"));
-    assert_eq!(
-        version(tree.search().env("NVHPC_ROOT", format!("{sdk}/24.9"))),
-        v("2.18.5")
-    );
+    for (dir, release, cuda) in [
+        ("24.9/comm_libs/nccl", "2.18.5", "12.6"),
+        ("24.11/comm_libs/11.8/nccl", "2.19.3", "11.8"),
+        ("24.11/comm_libs/12.6/nccl", "2.20.5", "12.6"),
+    ] {
+        tree.prefix(Nccl, &format!("{sdk}/{dir}"), release, cuda);
+    }
+    tree.link(&format!("{sdk}/2024"), "24.9");
+    assert_eq!(tree.search().version(Nccl), v("2.20.5"));
+    assert_eq!(tree.search().cuda(11).version(Nccl), v("2.19.3"));
+    let with_module = tree.search().env("NVHPC_ROOT", format!("{sdk}/24.9"));
+    assert_eq!(with_module.version(Nccl), v("2.18.5"));
     assert_eq!(tree.search().find(Nccl).others.len(), 2);
 }
 
@@ -301,12 +225,7 @@ fn a_pkg_config_file_names_both_folders() {
     tree.library(Nccl, "/odd place/l", "2.21.5", "12.4")
         .headers(Nccl, "/odd place/h", "2.21.5");
     tree.write("/pc/nccl.pc", "prefix=/odd\\ place\nlibdir=${prefix}/l\nincludedir=${prefix}/h\n\nLibs: -L${libdir} -lnccl\n");
-    let install = tree
-        .search()
-        .env("PKG_CONFIG_PATH", "/pc")
-        .find(Nccl)
-        .chosen
-        .unwrap();
+    let install = tree.search().env("PKG_CONFIG_PATH", "/pc").chosen(Nccl);
     tree.assert_at(&install, "/odd place/l", "/odd place/h");
 }
 
@@ -315,11 +234,7 @@ fn the_loaders_configuration_is_followed() {
     let tree = Tree::new();
     tree.prefix(Nccl, "/site/x", "2.21.5", "12.4")
         .write("/etc/ld.so.conf.d/x.conf", "# ours\n/site/x/lib # here\n");
-    tree.assert_at(
-        &tree.search().find(Nccl).chosen.unwrap(),
-        "/site/x/lib",
-        "/site/x/include",
-    );
+    tree.assert_in(&tree.search().chosen(Nccl), "/site/x");
 }
 
 #[test]
@@ -327,7 +242,7 @@ fn a_library_without_its_soname_link_is_found_by_its_full_name() {
     let tree = Tree::new();
     tree.write("/usr/lib/libgdrapi.so.2.3", "")
         .write("/usr/lib/libgdrapi.so.2.5.bak", "");
-    let install = tree.search().find(Gdrcopy).chosen.unwrap();
+    let install = tree.search().chosen(Gdrcopy);
     assert_eq!(
         (install.library, install.version),
         (tree.path("/usr/lib/libgdrapi.so.2.3"), Some(v("2.3")))
@@ -339,12 +254,7 @@ fn two_flavours_of_a_wheel_in_one_folder_are_both_listed() {
     let tree = Tree::new();
     tree.wheel(Nccl, "/site", "2.28.9", "13.0")
         .wheel(Nccl, "/site", "2.27.3", "12.9");
-    let install = tree
-        .search()
-        .env("PYTHONPATH", "/site")
-        .find(Nccl)
-        .chosen
-        .unwrap();
+    let install = tree.search().env("PYTHONPATH", "/site").chosen(Nccl);
     assert_eq!(
         install.wheels,
         ["nvidia-nccl-cu13 2.28.9", "nvidia-nccl-cu12 2.27.3"]
@@ -366,9 +276,7 @@ fn nvshmem_says_how_it_was_configured_and_what_that_lacks() {
     tree.write("/opt/nvshmem/lib/nvshmem_transport_ibrc.so.3", "")
         .write("/usr/lib64/libnccl.so.2", "");
     let search = tree.search();
-    let capabilities = search
-        .capabilities(&search.find(Nvshmem).chosen.unwrap())
-        .unwrap();
+    let capabilities = search.capabilities(&search.chosen(Nvshmem)).unwrap();
     let enabled: Vec<_> = capabilities
         .iter()
         .filter(|c| c.enabled)

@@ -1,56 +1,52 @@
 //! Opening a library. Each case runs in a process of its own, with stand-ins built by `cc`.
 
-use std::env;
 use std::process::Command;
+use std::{env, thread};
 
 use gpucomm_locate::Component::{Nccl, Nvshmem};
 use gpucomm_locate::{ALLOW_INCOMPATIBLE, Loader, Search};
 
-use crate::tree::{SITE, Tree, assert_mentions, v};
+use crate::tree::{Outcome, SITE, Tree, assert_mentions, v};
 
-/// Plays the program when [`load`] has started this test again. Returns whether it has.
-fn is_program() -> bool {
-    if env::var_os("PLAY_PROGRAM").is_none() {
-        return false;
-    }
-    let minimum = env::var("AT_LEAST").ok().map(|version| v(&version));
-    let loaded = Loader::new(Nccl)
-        .at_least(minimum)
-        .built_with(env::var_os("BUILT_WITH"))
-        .prefer_installed(env::var_os("PREFER_INSTALLED").is_some())
-        .load();
-    match loaded {
-        Ok(nccl) => println!(
-            "using {}; {:?}",
-            nccl.version(),
-            nccl.function("ncclCommRegister", v("2.19"))
-                .map_err(|e| e.to_string())
-        ),
+/// Loads NCCL as a program does, and says what came of it.
+fn play_program() {
+    let loader = Loader {
+        minimum: env::var("AT_LEAST").ok().map(|version| v(&version)),
+        built_with: env::var_os("BUILT_WITH").map(Into::into),
+        prefers_gpucomm_install: env::var_os("PREFER_INSTALLED").is_some(),
+        ..Loader::new(Nccl)
+    };
+    match loader.load() {
+        Ok(nccl) => {
+            let function = nccl.function("ncclCommRegister", v("2.19"));
+            let function = function.map_err(|error| error.to_string());
+            println!("using {}; {function:?}", nccl.version());
+        }
         Err(error) => println!("refused: {error}"),
     }
-    true
+}
+
+/// An empty tree for a test that calls [`load`]. That starts the test again, and in the new process
+/// this plays the program and exits.
+fn tree_or_program() -> Tree {
+    if env::var_os("PLAY_PROGRAM").is_some() {
+        play_program();
+        std::process::exit(0);
+    }
+    Tree::new()
 }
 
 /// What the program says. A value that begins with `/` is a path in the tree.
 fn load(tree: &Tree, variables: &[(&str, &str)]) -> String {
     let mut command = Command::new(env::current_exe().unwrap());
-    command
-        .args([
-            "--exact",
-            std::thread::current().name().unwrap(),
-            "--nocapture",
-        ])
-        .env_clear()
-        .env("PLAY_PROGRAM", "1");
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
+    command.env_clear().env("PLAY_PROGRAM", "1");
     for &(name, value) in variables {
-        command.env(
-            name,
-            if value.starts_with('/') {
-                tree.path(value)
-            } else {
-                value.into()
-            },
-        );
+        if value.starts_with('/') {
+            command.env(name, tree.path(value));
+        } else {
+            command.env(name, value);
+        }
     }
     let output = command.output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -94,10 +90,7 @@ fn wheel_dir() -> String {
 
 #[test]
 fn a_wheel_in_the_active_environment_is_loaded_and_left_as_it_was() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
+    let tree = tree_or_program();
     nccl(&tree, &wheel_dir(), "2.20.5", "11.8");
     let listing = || {
         Command::new("ls")
@@ -117,10 +110,7 @@ fn a_wheel_in_the_active_environment_is_loaded_and_left_as_it_was() {
 
 #[test]
 fn a_call_that_the_winner_lacks_names_both_versions_and_the_path() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
+    let tree = tree_or_program();
     nccl(&tree, "/old", "2.16.2", "11.8");
     nccl(&tree, &wheel_dir(), "2.20.5", "11.8");
     let both = [
@@ -138,10 +128,7 @@ fn a_call_that_the_winner_lacks_names_both_versions_and_the_path() {
 
 #[test]
 fn the_order_is_setting_then_process_then_build_then_discovery() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
+    let tree = tree_or_program();
     let sources = [
         ("NCCL_LIB_DIR", "/a", "/a", "2.21.1"),
         ("NCCL_HOME", "/b", "/b/lib", "2.21.2"),
@@ -176,10 +163,7 @@ fn the_order_is_setting_then_process_then_build_then_discovery() {
 
 #[test]
 fn a_later_install_takes_over_from_a_copy_that_the_build_fell_back_on() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
+    let tree = tree_or_program();
     nccl(&tree, "/usr/lib", "2.16.2", "11.8");
     nccl(&tree, "/prefix/nccl/lib", "2.21.5", "11.8");
     let variables = [
@@ -193,10 +177,7 @@ fn a_later_install_takes_over_from_a_copy_that_the_build_fell_back_on() {
 
 #[test]
 fn a_damaged_copy_gives_way_unless_a_setting_names_it() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
+    let tree = tree_or_program();
     nccl(&tree, &wheel_dir(), "2.20.5", "11.8");
     tree.write("/bad/libnccl.so.2", "cut short");
     assert_mentions(
@@ -218,16 +199,12 @@ fn a_damaged_copy_gives_way_unless_a_setting_names_it() {
 
 #[test]
 fn the_reported_version_counts_for_more_than_the_files() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
-    compile(
-        &tree,
-        "/x/lib/libnccl.so.2",
-        "int ncclGetVersion(int *version) { *version = 21403; return 0; }",
-        &[],
-    );
+    let tree = tree_or_program();
+    let report = |code: u32| {
+        let source = format!("int ncclGetVersion(int *version) {{ *version = {code}; return 0; }}");
+        compile(&tree, "/x/lib/libnccl.so.2", &source, &[]);
+    };
+    report(21403);
     tree.headers(Nccl, "/x/include", "2.27.3");
     assert_mentions(load(&tree, &[("NCCL_HOME", "/x")]), &["using 2.14.3"]);
     assert_mentions(
@@ -235,24 +212,17 @@ fn the_reported_version_counts_for_more_than_the_files() {
         &["refused", "found 2.14.3"],
     );
 
-    compile(
-        &tree,
-        "/x/lib/libnccl.so.2",
-        "int ncclGetVersion(int *version) { *version = 2804; return 0; }",
-        &[],
-    );
+    report(2804);
+    let supported = format!("Use NCCL 2.12 to {:#}", Nccl.releases().newest());
     assert_mentions(
         load(&tree, &[("NCCL_HOME", "/x")]),
-        &["refused", "NCCL 2.8.4", "2.12 to 2.32"],
+        &["refused", "NCCL 2.8.4", &supported],
     );
 }
 
 #[test]
 fn a_build_that_the_driver_or_the_gpu_cannot_run_is_not_loaded() {
-    if is_program() {
-        return;
-    }
-    let tree = Tree::new();
+    let tree = tree_or_program();
     nccl(&tree, "/x", "2.28.9", "13.0");
     let variables = [
         ("NCCL_LIB_DIR", "/x"),
@@ -292,9 +262,7 @@ fn a_plugin_that_links_a_missing_library_is_reported() {
         "#define NVSHMEM_MPI_SUPPORT\n",
     );
     let missing = |search: Search| {
-        let capabilities = search
-            .capabilities(&search.find(Nvshmem).chosen.unwrap())
-            .unwrap();
+        let capabilities = search.capabilities(&search.chosen(Nvshmem)).unwrap();
         capabilities
             .into_iter()
             .flat_map(|capability| capability.missing)

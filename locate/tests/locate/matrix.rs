@@ -2,7 +2,7 @@
 
 use gpucomm_locate::Component::{Gdrcopy, Nccl, Nvshmem};
 use gpucomm_locate::Status::{Fail, Ok, Warn};
-use gpucomm_locate::{Combination, Driver, Status, check_device_code};
+use gpucomm_locate::{Combination, Driver, Status, Version, check_device_code};
 
 use crate::tree::{assert_mentions, v};
 
@@ -36,7 +36,6 @@ fn judges_each_side_of_every_limit() {
         (Nvshmem, "3.4.5", "", "470", "", Fail),
         (Nvshmem, "3.4.5", "13.0", "580", "7.0", Fail),
         (Nvshmem, "3.9.9", "13.0", "580", "7.5", Ok),
-        (Nvshmem, "3.10", "13.0", "", "", Warn),
         (Nccl, "2.11.4", "", "", "", Fail),
         (Nccl, "2.12", "11.0", "450.80.02", "", Ok),
         (Nccl, "2.12", "11.0", "450.51.06", "", Fail),
@@ -51,11 +50,9 @@ fn judges_each_side_of_every_limit() {
         (Nccl, "2.28.9", "13.0", "575.57.08", "", Fail),
         (Nccl, "2.32.9", "13.3", "", "", Ok),
         (Nccl, "2.32.9", "14.0", "", "", Warn),
-        (Nccl, "2.33", "", "", "", Warn),
         (Gdrcopy, "1.3", "", "", "", Fail),
         (Gdrcopy, "2.0", "", "", "", Ok),
         (Gdrcopy, "2.6", "", "", "", Ok),
-        (Gdrcopy, "2.7", "", "", "", Warn),
     ] {
         let combination = Combination::new()
             .library(component, v(release))
@@ -86,15 +83,22 @@ fn a_build_that_exists_is_not_refused_for_being_unpublished() {
 }
 
 #[test]
-fn the_supported_releases_come_from_the_matrix() {
-    assert_eq!(
-        [Nccl, Nvshmem, Gdrcopy].map(|c| c.supported()),
-        [
-            v("2.12")..v("2.33"),
-            v("2.6")..v("3.10"),
-            v("2.0")..v("2.7")
-        ]
-    );
+fn a_release_warns_from_the_first_after_the_supported_ones() {
+    for (component, oldest) in [(Nccl, "2.12"), (Nvshmem, "2.6"), (Gdrcopy, "2.0")] {
+        let newest = component.releases().newest();
+        let next = Version::new(newest.major, newest.minor + 1, 0);
+        assert_eq!(component.supported(), v(oldest)..next);
+        let judge = |release| {
+            Combination::new()
+                .library(component, release)
+                .cuda(v("13.0"))
+                .judge()
+        };
+        assert_eq!(Status::of(&judge(newest)), Ok);
+        let findings = judge(next);
+        assert_eq!(Status::of(&findings), Warn);
+        assert_mentions(&findings[0], &[&format!("use {component} {newest:#}.")]);
+    }
 }
 
 #[test]

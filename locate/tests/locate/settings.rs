@@ -3,7 +3,7 @@
 use gpucomm_locate::Component::Nccl;
 use gpucomm_locate::{Error, Search};
 
-use crate::tree::{Tree, assert_mentions, v};
+use crate::tree::{Outcome, Tree, assert_mentions, v};
 
 fn machine() -> Tree {
     let tree = Tree::new();
@@ -31,7 +31,7 @@ fn home_is_understood_however_it_is_written() {
                 .driver(None)
                 .env("NCCL_HOME", tree.path(home)),
         ] {
-            let install = search.find(Nccl).chosen.unwrap();
+            let install = search.chosen(Nccl);
             assert_eq!(
                 (install.version, install.include.unwrap().version),
                 (Some(v("2.18.3")), v("2.18.3")),
@@ -44,10 +44,7 @@ fn home_is_understood_however_it_is_written() {
         .driver(None)
         .working_dir(tree.path("/"))
         .env("NCCL_HOME", "link");
-    assert_eq!(
-        relative.find(Nccl).chosen.unwrap().version,
-        Some(v("2.18.3"))
-    );
+    assert_eq!(relative.version(Nccl), v("2.18.3"));
 }
 
 #[test]
@@ -56,11 +53,7 @@ fn an_empty_variable_is_not_set() {
     let search = ["NCCL_HOME", "NCCL_LIB_DIR", "NCCL_INCLUDE_DIR"]
         .into_iter()
         .fold(tree.search(), |search, name| search.env(name, ""));
-    tree.assert_at(
-        &search.find(Nccl).chosen.unwrap(),
-        "/usr/lib",
-        "/usr/include",
-    );
+    tree.assert_in(&search.chosen(Nccl), "/usr");
 }
 
 #[test]
@@ -99,7 +92,7 @@ fn the_library_and_the_headers_can_each_be_overridden() {
     tree.library(Nccl, "/libs", "2.28.9", "12.9")
         .headers(Nccl, "/headers", "2.27.3");
     let home = tree.search().env("NCCL_HOME", "/my site");
-    let chosen = |search: Search| search.find(Nccl).chosen.unwrap();
+    let chosen = |search: Search| search.chosen(Nccl);
     tree.assert_at(
         &chosen(home.clone().env("NCCL_LIB_DIR", "/libs")),
         "/libs",

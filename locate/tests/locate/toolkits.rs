@@ -2,7 +2,7 @@
 
 use gpucomm_locate::Component::Nccl;
 
-use crate::tree::{SITE, Tree, assert_mentions, v};
+use crate::tree::{Outcome, SITE, Tree, assert_mentions, v};
 
 #[test]
 fn the_target_picks_the_toolkits_folders() {
@@ -24,7 +24,7 @@ fn the_target_picks_the_toolkits_folders() {
             (toolkit.lib_dir, toolkit.include_dirs),
             (Some(tree.path(&lib)), vec![tree.path(&include)])
         );
-        tree.assert_at(&search.find(Nccl).chosen.unwrap(), &lib, &include);
+        tree.assert_at(&search.chosen(Nccl), &lib, &include);
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use gpucomm_locate::{Component, Install, Search, Version};
+use gpucomm_locate::{Component, Error, Install, Search, Version};
 use tempfile::TempDir;
 
 pub const SITE: &str = "lib/python3.12/site-packages";
@@ -17,12 +17,7 @@ pub struct Tree(TempDir);
 
 impl Tree {
     pub fn new() -> Self {
-        Self(
-            tempfile::Builder::new()
-                .prefix("a machine")
-                .tempdir()
-                .unwrap(),
-        )
+        Self(TempDir::with_prefix("a machine").unwrap())
     }
 
     pub fn path(&self, path: &str) -> PathBuf {
@@ -108,6 +103,16 @@ impl Tree {
         .write(&format!("{root}/bin/nvcc"), "")
     }
 
+    /// Checks that the library is in the prefix's `lib`, and the headers in its `include`.
+    #[track_caller]
+    pub fn assert_in(&self, install: &Install, prefix: &str) {
+        self.assert_at(
+            install,
+            &format!("{prefix}/lib"),
+            &format!("{prefix}/include"),
+        );
+    }
+
     /// Checks the folders of the library and of the headers.
     #[track_caller]
     pub fn assert_at(&self, install: &Install, lib_dir: &str, include_dir: &str) {
@@ -116,6 +121,29 @@ impl Tree {
             install.include.as_ref().map(|include| &include.dir),
             Some(&self.path(include_dir))
         );
+    }
+}
+
+/// The outcomes of a search that most tests look at.
+pub trait Outcome {
+    fn chosen(&self, component: Component) -> Install;
+    fn refusal(&self, component: Component) -> Error;
+
+    #[track_caller]
+    fn version(&self, component: Component) -> Version {
+        self.chosen(component).version.unwrap()
+    }
+}
+
+impl Outcome for Search {
+    #[track_caller]
+    fn chosen(&self, component: Component) -> Install {
+        self.find(component).chosen.unwrap()
+    }
+
+    #[track_caller]
+    fn refusal(&self, component: Component) -> Error {
+        self.find(component).chosen.unwrap_err()
     }
 }
 

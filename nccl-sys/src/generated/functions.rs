@@ -1,4 +1,4 @@
-// Generated from the headers of NCCL 2.32.7; do not edit.
+// Generated from the headers of NCCL 2.32.7; see CONTRIBUTING.md before you edit.
 // Copyright (c) NVIDIA CORPORATION & AFFILIATES. See NOTICE for the licence.
 
 gpucomm_locate::function_table! {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gpucomm_testing::Simulation;
-use nccl::{Parameter, Version};
+use nccl::Parameter;
 
 use crate::assert_error;
 
@@ -14,13 +14,14 @@ fn lib_dir(wheel: &str) -> PathBuf {
     Path::new(&wheels).join(wheel).join("nvidia/nccl/lib")
 }
 
-const NEWEST: &str = "nvidia-nccl-cu12-2.32.7";
+const WHEELS: &[&str] = gpucomm_locate::Component::Nccl.releases().wheels;
+const NEWEST: &str = WHEELS.last().unwrap();
 
 #[test]
 #[ignore = "needs the wheels"]
 fn every_exported_function_is_wrapped_or_listed_with_a_reason() -> anyhow::Result<()> {
     let mut exported = BTreeSet::new();
-    for wheel in ["nvidia-nccl-cu12-2.18.3", "nvidia-nccl-cu13-2.28.9", NEWEST] {
+    for wheel in WHEELS {
         let library = lib_dir(wheel).join("libnccl.so.2");
         let symbols = Command::new("nm")
             .args(["-D", "--defined-only"])
@@ -70,7 +71,7 @@ fn the_real_library_reports_its_settings_and_takes_a_key() {
         .env("NCCL_LIB_DIR", lib_dir(NEWEST))
         .env("GPUCOMM_SIM_CUDA", "12.9");
     real.env("NCCL_DEBUG_FILE", "/dev/null").run(|_| {
-        assert_eq!(nccl::version()?, Version::new(2, 32, 7));
+        assert!(NEWEST.ends_with(&format!("-{}", nccl::version()?)));
         assert!(Parameter::keys()?.contains(&"NCCL_DEBUG_FILE".into()));
         assert_eq!(Parameter::text_of("NCCL_DEBUG_FILE")?, "/dev/null");
         assert_eq!(

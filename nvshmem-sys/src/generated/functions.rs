@@ -1,4 +1,4 @@
-// Generated from the headers of NVSHMEM 3.9.1; do not edit.
+// Generated from the headers of NVSHMEM 3.9.1; see CONTRIBUTING.md before you edit.
 // Copyright (c) NVIDIA CORPORATION & AFFILIATES. See NOTICE for the licence.
 
 gpucomm_locate::function_table! {

@@ -1,6 +1,5 @@
 //! Rust declarations for a set of headers, through bindgen.
 
-use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
@@ -109,17 +108,9 @@ impl Declarations {
     pub fn table(&self, since: impl Fn(&str) -> Option<Version>) -> String {
         let mut source = String::from("gpucomm_locate::function_table! {\n");
         for signature in &self.functions {
-            if let Some(Version {
-                major,
-                minor,
-                patch,
-            }) = since(&signature.ident.to_string())
-            {
-                let _ = writeln!(
-                    source,
-                    "    [{major}, {minor}, {patch}] {};",
-                    one_line(signature)
-                );
+            if let Some(release) = since(&signature.ident.to_string()) {
+                let numbers = release.to_string().replace('.', ", ");
+                source += &format!("    [{numbers}] {};\n", one_line(signature));
             }
         }
         source + "}\n"

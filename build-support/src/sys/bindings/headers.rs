@@ -77,12 +77,12 @@ impl Headers {
     }
 
     /// A header that includes the whole host API.
-    pub(super) fn wrapper(&self) -> PathBuf {
+    pub fn wrapper(&self) -> PathBuf {
         self.scratch.join("wrapper.h")
     }
 
     /// What clang and gcc alike need to read the headers.
-    pub(super) fn flags(&self) -> Result<Vec<String>> {
+    pub fn flags(&self) -> Result<Vec<String>> {
         let language = match self.component {
             Component::Nvshmem => ["-xc++", "-std=c++17"],
             _ => ["-xc", "-std=gnu11"],
@@ -124,18 +124,12 @@ impl Headers {
         };
         let errors = || messages.lines().filter(|line| line.contains("error"));
         let differences: Vec<_> = errors()
-            .filter_map(|line| {
-                Some(
-                    line[line.find(ASSERTION)?..]
-                        .trim_end_matches('"')
-                        .to_owned(),
-                )
-            })
+            .filter_map(|line| line.get(line.find(ASSERTION)?..))
+            .map(|message| message.trim_end_matches('"').to_owned())
             .collect();
         if differences.is_empty() {
-            return Ok(Layouts::Unchecked(
-                errors().next().unwrap_or("it failed").to_owned(),
-            ));
+            let reason = errors().next().unwrap_or("it failed");
+            return Ok(Layouts::Unchecked(reason.to_owned()));
         }
         Ok(Layouts::Differ(differences))
     }

@@ -3,8 +3,6 @@
 mod abi;
 mod declarations;
 mod headers;
-mod since;
-mod testing;
 
 use std::path::Path;
 
@@ -14,8 +12,6 @@ use gpucomm_locate::{ALLOW_INCOMPATIBLE, Component, Include, Search, Version};
 pub use self::abi::Abi;
 pub use self::declarations::Declarations;
 pub use self::headers::{Headers, Layouts};
-pub use self::since::since;
-pub use self::testing::{assert_exports, compiler_for_tests, in_each_wheel, wheels_for_tests};
 use crate::cargo;
 
 /// Runs bindgen on the installed headers, and holds the checked-in declarations against the result.

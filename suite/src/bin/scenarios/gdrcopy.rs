@@ -86,10 +86,10 @@ fn out_of_range(gdr: &Gdr, stream: &Arc<CudaStream>) -> Result<()> {
     let whole = alloc::<u32>(8, stream)?;
     let mapping = gdr.map(&whole.slice(..4)?)?;
     for (start, count) in [(0, 5), (4, 1), (5, 0), (usize::MAX, 2)] {
-        expect_error(mapping.write(start, &vec![1; count]), "do not fit")?;
-        expect_error(mapping.read(start, &mut vec![1; count]), "do not fit")?;
+        expect_error(mapping.write(start, &vec![1; count]), "does not fit")?;
+        expect_error(mapping.read(start, &mut vec![1; count]), "does not fit")?;
     }
-    expect_error(mapping.flag(4), "do not fit")?;
+    expect_error(mapping.flag(4), "does not fit")?;
     expect_equal(&stream.clone_dtoh(&whole)?, &[0; 8])
 }
 

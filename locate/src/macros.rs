@@ -1,4 +1,46 @@
-//! The function tables of the `-sys` crates.
+//! The code that the `-sys` crates have in common.
+
+/// Defines `load` and the module `installed`, from the files that the crate's build script wrote.
+/// The crate's `Library` must be in scope.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! loader {
+    ($name:literal) => {
+        #[doc = concat!("Opens ", $name, ".")]
+        /// The first call decides, and later calls return the same result.
+        ///
+        /// # Errors
+        ///
+        /// If there is no copy that fits the version features and this machine's driver.
+        #[inline]
+        pub fn load() -> Result<&'static Library, $crate::Error> {
+            use ::std::sync::OnceLock;
+
+            static LIBRARY: OnceLock<Result<Library, $crate::Error>> = OnceLock::new();
+            let loader = || include!(concat!(env!("OUT_DIR"), "/loader.rs"));
+            let library = LIBRARY.get_or_init(|| loader().load().map(Library::new));
+            library.as_ref().map_err(Clone::clone)
+        }
+
+        /// What bindgen made of the headers that the build found. **This differs between machines.**
+        ///
+        /// It is the way to types and functions that are newer than this crate. Its `Library` holds
+        /// only the functions that the crate's own lacks. Without the `bindgen` feature it has no
+        /// declarations.
+        #[allow(missing_docs, missing_debug_implementations, nonstandard_style, unused)]
+        #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
+        pub mod installed {
+            use ::core::ffi::*;
+
+            include!(concat!(env!("OUT_DIR"), "/installed.rs"));
+
+            /// Opens the library, as [`super::load`] does, with the functions that only its headers have.
+            pub fn load() -> Result<Library, $crate::Error> {
+                super::load().map(|library| Library::new($crate::Loaded::clone(library)))
+            }
+        }
+    };
+}
 
 /// Defines `Library`, with an accessor for each listed C function.
 ///
