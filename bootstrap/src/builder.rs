@@ -50,7 +50,8 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// If a variable is malformed, or a rank does not arrive within `GPUCOMM_TIMEOUT`.
+    /// Fails as [`JobBuilder::connect`] does: for example if a variable is malformed, or a rank
+    /// does not arrive within `GPUCOMM_TIMEOUT`.
     pub fn from_env() -> Result<Self> {
         Self::builder().connect()
     }
@@ -115,7 +116,12 @@ impl JobBuilder {
     ///
     /// # Errors
     ///
-    /// If a value or a variable is malformed, or a rank does not arrive in time.
+    /// - [`Error::Setting`] if a value or a variable is missing or malformed.
+    /// - [`Error::Launcher`] if the launcher's own channel does not work.
+    /// - [`Error::Rendezvous`] if a rank does not arrive in time.
+    /// - [`Error::Refused`] if rank 0 does not admit this process.
+    /// - [`Error::Io`] if the system refuses a socket or a thread.
+    /// - [`Error::Forked`] in the child of a `fork`.
     pub fn connect(self) -> Result<Job> {
         process::watch_forks()?;
         let started = Instant::now();

@@ -100,7 +100,10 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// If there is no driver or no GPU.
+    /// Returns [`Error::NoDriver`](crate::Error::NoDriver) if the NVIDIA driver is not installed,
+    /// [`Error::NoGpu`](crate::Error::NoGpu) if it shows no GPU,
+    /// [`Error::Cuda`](crate::Error::Cuda) if it fails, and [`Error::Forked`](crate::Error::Forked)
+    /// in the child of a `fork`.
     pub fn device(&self) -> Result<Arc<CudaContext>> {
         process::refuse_fork()?;
         let Origin {
@@ -118,11 +121,45 @@ impl Job {
     /// Gives every rank the values of all, in rank order. Collective and blocking.
     ///
     /// Values may differ in length, up to 1 MiB each and 64 MiB together.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::TooLarge`](crate::Error::TooLarge) if the values exceed those limits, which
+    /// leaves the job usable. It also fails as [`barrier`](Self::barrier) does.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(job: &gpucomm_bootstrap::Job) -> gpucomm_bootstrap::Result<()> {
+    /// let shard = format!("shard-{}.bin", job.rank());
+    ///
+    /// let shards = job.all_gather(shard.as_bytes())?;
+    /// assert_eq!(shards.len(), job.size());
+    /// assert_eq!(shards[0], b"shard-0.bin");
+    /// # Ok(()) }
+    /// ```
     pub fn all_gather(&self, value: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.channel().gather(Operation::named("all_gather"), value)
     }
 
     /// Gives every rank the `value` of `root`, of up to 1 MiB. Collective and blocking.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NoSuchRank`](crate::Error::NoSuchRank) if there is no rank `root`, and
+    /// [`Error::TooLarge`](crate::Error::TooLarge) if the root's value exceeds the limit. It also
+    /// fails as [`barrier`](Self::barrier) does.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(job: &gpucomm_bootstrap::Job) -> gpucomm_bootstrap::Result<()> {
+    /// let proposal = format!("run-of-rank-{}", job.rank());
+    ///
+    /// let run_name = job.broadcast(0, proposal.as_bytes())?;
+    /// assert_eq!(run_name, b"run-of-rank-0");
+    /// # Ok(()) }
+    /// ```
     pub fn broadcast(&self, root: usize, value: &[u8]) -> Result<Vec<u8>> {
         self.channel().job_rank(root)?;
         let operation = Operation {
@@ -134,12 +171,28 @@ impl Job {
     }
 
     /// Returns when every rank has called it. It does not wait for any GPU.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::RankFailed`](crate::Error::RankFailed) if a rank has died, panicked or left
+    ///   without making the call.
+    /// - [`Error::Mismatch`](crate::Error::Mismatch) if another rank made a different call on the
+    ///   job.
+    /// - [`Error::Timeout`](crate::Error::Timeout) if the job's [deadline](Self::timeout) passes
+    ///   first.
+    /// - [`Error::Forked`](crate::Error::Forked) in the child of a `fork`.
     pub fn barrier(&self) -> Result<()> {
         self.channel().exchange("barrier", &()).map(drop)
     }
 
-    /// Fails if a rank has died or panicked, or one of the job's own collectives has failed. It
-    /// does not block, and is cheap enough for every step of a long computation.
+    /// Reports whether the job is still healthy. It does not block, and is cheap enough for every
+    /// step of a long computation.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::RankFailed`](crate::Error::RankFailed) if a rank has died or panicked, and
+    /// [`Error::Forked`](crate::Error::Forked) in the child of a `fork`. If one of the job's own
+    /// collectives has failed, it repeats that error.
     pub fn check(&self) -> Result<()> {
         self.channel().check()
     }

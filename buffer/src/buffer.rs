@@ -25,7 +25,15 @@ pub unsafe trait Buffer {
     /// The number of elements.
     fn element_count(&self) -> usize;
 
-    /// Lends the memory to one operation on `stream` that reads it.
+    /// Borrows the memory for one operation on `stream` that reads it.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::WrongDevice`] if the memory belongs to another CUDA context than `stream`.
+    /// - [`Error::Capturing`] if the memory belongs to another stream, and either of the two is
+    ///   being captured.
+    /// - [`Error::Misaligned`] if a [`Dynamic`](crate::Dynamic) buffer is not aligned for its type.
+    /// - [`Error::Cuda`] if the CUDA driver fails.
     fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error>;
 
     /// A handle that keeps the memory alive beyond this borrow, if the buffer is reference-counted.
@@ -41,7 +49,11 @@ pub unsafe trait Buffer {
 ///
 /// As for [`Buffer`], and the memory may be overwritten with any bits.
 pub unsafe trait BufferMut: Buffer {
-    /// Lends the memory to one operation on `stream` that writes it.
+    /// Borrows the memory for one operation on `stream` that writes it.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Buffer::lease`] does.
     fn lease_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Result<Lease<'a>, Error>;
 }
 

@@ -20,7 +20,25 @@ pub struct Dynamic<B> {
 impl<B: Buffer<Element: Element>> Dynamic<B> {
     /// Sees `buffer`, or a reference to one, as elements of `data_type`.
     ///
-    /// Fails unless it holds a whole number of them. Each operation checks the alignment.
+    /// # Errors
+    ///
+    /// Returns [`Error::Misaligned`] unless the buffer holds a whole number of such elements. Each
+    /// operation checks the alignment.
+    ///
+    /// # Examples
+    ///
+    /// A framework that stores its tensors as bytes names their type at run time:
+    ///
+    /// ```no_run
+    /// # fn example() -> Result<(), gpucomm_buffer::Error> {
+    /// # let stream = cudarc::driver::CudaContext::new(0)?.default_stream();
+    /// # use gpucomm_buffer::{Buffer, DataType, Dynamic};
+    /// let mut storage = stream.alloc_zeros::<u8>(4096)?;
+    ///
+    /// let gradients = Dynamic::new(&mut storage, DataType::BF16)?;
+    /// assert_eq!(gradients.element_count(), 2048);
+    /// # Ok(()) }
+    /// ```
     pub fn new(buffer: B, data_type: DataType) -> Result<Self, Error> {
         let len = cast_len(
             0,

@@ -82,7 +82,11 @@ impl Region {
         self.home.is_some()
     }
 
-    /// Lends the memory to one operation on `stream` that reads or writes it.
+    /// Borrows the memory for one operation on `stream` that reads or writes it.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Buffer::lease`](crate::Buffer::lease) does.
     #[inline]
     pub fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
         let home = self.home.as_deref();

@@ -95,6 +95,25 @@ impl<T: Element> Shared<T> {
     }
 
     /// Another handle, to the elements in `range`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::OutOfRange`] unless `range` lies within this handle's elements, and
+    /// [`Error::Cuda`] if the CUDA driver fails.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example() -> Result<(), gpucomm_buffer::Error> {
+    /// # let stream = cudarc::driver::CudaContext::new(0)?.default_stream();
+    /// # use gpucomm_buffer::Shared;
+    /// let parameters = Shared::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0])?);
+    ///
+    /// let biases = parameters.slice(2..)?;
+    /// drop(parameters); // `biases` keeps the memory alive
+    /// assert_eq!(stream.clone_dtoh(&biases)?, [3.0, 4.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let Range { start, end } = check_range(range, self.len())?;
         // cudarc panics below if it cannot make an event.

@@ -22,6 +22,11 @@ impl UniqueId {
     pub const LEN: usize = size_of::<ncclUniqueId>();
 
     /// Makes an id, and starts the thread in this process that the ranks will contact.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] if NCCL cannot be found or loaded, and [`Error::Nccl`] if it
+    /// cannot make the id.
     #[doc(alias = "ncclGetUniqueId")]
     pub fn new() -> Result<Self> {
         let library = nccl_sys::load()?;
@@ -39,6 +44,10 @@ impl UniqueId {
     }
 
     /// Reads what [`UniqueId::to_bytes`] gave.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`] unless there are [`LEN`](Self::LEN) bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let bytes: [u8; Self::LEN] = bytes.try_into().map_err(|_| Error::Length {
             operation: "UniqueId::from_bytes",

@@ -17,6 +17,8 @@
 //! Start at [`Communicator`]. The API is the same with every supported NCCL: a call that the
 //! loaded library lacks returns an error with the version that it needs.
 
+#![warn(clippy::missing_errors_doc)]
+
 mod buckets;
 mod comm;
 mod config;

@@ -9,12 +9,20 @@ use nccl_sys::{Library, ncclEncryptionConfig_t, ncclEncryptionMode_t, ncclResult
 use crate::{Error, Result};
 
 /// The version of the NCCL in use. Loads it if need be; needs no GPU.
+///
+/// # Errors
+///
+/// Returns [`Error::Library`] if NCCL cannot be found or loaded.
 #[doc(alias = "ncclGetVersion")]
 pub fn version() -> Result<Version> {
     Ok(nccl_sys::load()?.version())
 }
 
 /// The file of the NCCL in use. Loads it if need be; needs no GPU.
+///
+/// # Errors
+///
+/// Returns [`Error::Library`] if NCCL cannot be found or loaded.
 pub fn library_path() -> Result<&'static Path> {
     Ok(nccl_sys::load()?.path())
 }
@@ -22,6 +30,11 @@ pub fn library_path() -> Result<&'static Path> {
 /// Encrypts NCCL's TCP sockets with a pre-shared key, or not for `None`. Needs NCCL 2.32.
 ///
 /// Every process calls it with the same key before it makes an id or a communicator.
+///
+/// # Errors
+///
+/// Returns [`Error::Library`] if NCCL cannot be loaded or is older than 2.32, [`Error::Usage`] if
+/// `key` holds a NUL byte, and [`Error::Nccl`] if NCCL refuses the key.
 #[doc(alias = "ncclSetEncryption")]
 pub fn set_encryption_key(key: Option<&str>) -> Result<()> {
     let library = nccl_sys::load()?;

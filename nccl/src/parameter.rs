@@ -20,6 +20,12 @@ unsafe impl Sync for Parameter {}
 
 impl Parameter {
     /// Looks up the setting named `key`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`](crate::Error::Library) if NCCL cannot be loaded or is older than
+    /// 2.30.4, [`Error::Usage`](crate::Error::Usage) if `key` holds a NUL byte, and
+    /// [`Error::Nccl`](crate::Error::Nccl) if NCCL has no such setting.
     #[doc(alias = "ncclParamBind")]
     pub fn new(key: &str) -> Result<Self> {
         let (library, key) = (nccl_sys::load()?, c_string("Parameter::new", key)?);
@@ -32,6 +38,11 @@ impl Parameter {
     }
 
     /// The names of the documented settings.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`](crate::Error::Library) if NCCL cannot be loaded or is older than
+    /// 2.30.4, and [`Error::Nccl`](crate::Error::Nccl) if NCCL returns an error.
     #[doc(alias = "ncclParamGetAllParameterKeys")]
     pub fn keys() -> Result<Vec<String>> {
         let (library, mut table, mut len) = (nccl_sys::load()?, std::ptr::null_mut(), 0);
@@ -45,6 +56,10 @@ impl Parameter {
     }
 
     /// The value of the setting named `key`, as text.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`new`](Self::new) does.
     #[doc(alias = "ncclParamGetParameter")]
     pub fn text_of(key: &str) -> Result<String> {
         let (library, key) = (nccl_sys::load()?, c_string("Parameter::text_of", key)?);
@@ -57,6 +72,11 @@ impl Parameter {
     }
 
     /// The value: as its bytes, or as the string or integer type that NCCL gives the setting.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Nccl`](crate::Error::Nccl) if the setting has another type than `T`, and
+    /// [`Error::Usage`](crate::Error::Usage) if `T` is `String` and the setting holds no string.
     #[doc(alias("ncclParamGet", "ncclParamGetStr", "ncclParamGetI64"))]
     pub fn get<T: ParameterValue>(self) -> Result<T> {
         T::read(nccl_sys::load()?, self)

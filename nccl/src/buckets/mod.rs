@@ -63,11 +63,47 @@ enum Way {
 
 impl<T: Element> Buckets<T> {
     /// Zeroed tensors of these `lengths`, in buckets of up to 25 MiB. Local.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if the stream of `comm` is
+    /// [borrowed](Communicator::with_raw_stream) or the total size overflows, and [`Error::Cuda`]
+    /// if the GPU lacks the memory. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// The backward pass reaches the last layer first, so the list is in reverse:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// let lengths = [784 * 128, 128, 128 * 10, 10]; // weights and biases, from the first layer on
+    /// let reversed: Vec<usize> = lengths.into_iter().rev().collect();
+    ///
+    /// let buckets = nccl::Buckets::<f32>::new(&comm, &reversed, nccl::Avg)?;
+    /// assert_eq!(buckets.tensor(0)?.len(), 10);
+    /// # Ok(()) }
+    /// ```
     pub fn new(comm: &Communicator, lengths: &[usize], op: ReduceOp) -> Result<Self> {
         Self::with_bucket_size(comm, lengths, op, 25 << 20)
     }
 
     /// As [`new`](Self::new), with buckets of up to `bytes`. A larger tensor has one to itself.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`new`](Self::new) does.
+    ///
+    /// # Examples
+    ///
+    /// Smaller buckets start earlier, and take more collectives. Here each holds two tensors of 1
+    /// MiB:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// let lengths = [1 << 18; 8];
+    /// let buckets = nccl::Buckets::<f32>::with_bucket_size(&comm, &lengths, nccl::Avg, 2 << 20)?;
+    /// # Ok(()) }
+    /// ```
     pub fn with_bucket_size(
         comm: &Communicator,
         lengths: &[usize],
@@ -108,12 +144,58 @@ impl<T: Element> Buckets<T> {
     }
 
     /// A handle to tensor `index`. Use it on the communicator's stream.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if there is no tensor `index`, [`Error::Buffer`] if the CUDA driver
+    /// fails, and [`Error::Job`] in the child of a `fork`.
+    ///
+    /// # Examples
+    ///
+    /// The handle points into the buckets, so nothing is copied on the way in or out:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut buckets = nccl::Buckets::<f32>::new(&comm, &[3], nccl::Sum)?;
+    /// let mut gradient = buckets.tensor(0)?;
+    ///
+    /// stream.memcpy_htod(&[1.0, 2.0, 3.0], &mut gradient)?;
+    /// buckets.ready(0)?;
+    /// buckets.finish()?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&gradient)?, [2.0, 4.0, 6.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn tensor(&self, index: usize) -> Result<Shared<T>> {
         self.comm.core.check_process()?;
         Ok(self.flat.slice(self.range("tensor", index)?)?)
     }
 
     /// Says that the work on the communicator's stream so far completes tensor `index`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if there is no tensor `index`, or it is already ready in this
+    /// round. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// With two tensors to a bucket, every second call starts an all-reduce:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// use nccl::{Avg, Buckets};
+    ///
+    /// let mut buckets = Buckets::<f32>::with_bucket_size(&comm, &[256; 4], Avg, 2048)?;
+    /// for layer in 0..4 {
+    ///     let gradient = buckets.tensor(layer)?;
+    ///     // ... enqueue this layer's backward pass on `stream`, writing `gradient` ...
+    ///     buckets.ready(layer)?;
+    /// }
+    /// buckets.finish()?;
+    /// # Ok(()) }
+    /// ```
     pub fn ready(&mut self, index: usize) -> Result<()> {
         self.check_unready("ready", index)?;
         self.is_ready[index] = true;
@@ -125,6 +207,30 @@ impl<T: Element> Buckets<T> {
     }
 
     /// Copies `src` into tensor `index`, and says that it is [ready](Self::ready).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`] unless `src` is as long as the tensor. It also fails as
+    /// [`ready`](Self::ready) does.
+    ///
+    /// # Examples
+    ///
+    /// Hand over each gradient as the framework's backward pass allocates it:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let lengths = [10, 1280];
+    /// let mut buckets = nccl::Buckets::<f32>::new(&comm, &lengths, nccl::Avg)?;
+    /// for (index, len) in lengths.into_iter().enumerate() {
+    ///     let gradient = stream.clone_htod(&vec![comm.rank() as f32; len])?;
+    ///     buckets.pack(index, &gradient)?; // `gradient` may be dropped now
+    /// }
+    /// buckets.finish()?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&buckets.tensor(0)?)?, [0.5; 10]);
+    /// # Ok(()) }
+    /// ```
     pub fn pack(&mut self, index: usize, src: &impl Buffer<Element = T>) -> Result<()> {
         const NAME: &str = "pack";
         self.check_unready(NAME, index)?;
@@ -135,6 +241,29 @@ impl<T: Element> Buckets<T> {
 
     /// Reduces all that remains, and has the communicator's stream wait for the results. The next
     /// round may then begin. Collective, stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// One `Buckets` serves every step, and `finish` ends each round without blocking the host:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// # let gradients = [stream.alloc_zeros::<f32>(1024)?, stream.alloc_zeros::<f32>(16)?];
+    /// let mut buckets = nccl::Buckets::<f32>::new(&comm, &[1024, 16], nccl::Avg)?;
+    /// for _ in 0..100 {
+    ///     for (index, gradient) in gradients.iter().enumerate() {
+    ///         buckets.pack(index, gradient)?;
+    ///     }
+    ///     buckets.finish()?;
+    ///     // ... enqueue the optimizer on `stream`, where it sees the averages ...
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn finish(&mut self) -> Result<()> {
         let launched = self.launch(self.tensors.len());
         self.is_ready.fill(false);
@@ -143,6 +272,28 @@ impl<T: Element> Buckets<T> {
     }
 
     /// Copies tensor `index` into `dst`, after a round has [finished](Self::finish).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if there is no tensor `index`, or it is ready in a round that has
+    /// not finished. Returns [`Error::Length`] unless `dst` is as long as the tensor. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut buckets = nccl::Buckets::<f32>::new(&comm, &[2], nccl::Avg)?;
+    /// let mut gradient = stream.clone_htod(&[[1.0f32, 2.0], [3.0, 6.0]][comm.rank()])?;
+    /// buckets.pack(0, &gradient)?;
+    /// buckets.finish()?;
+    ///
+    /// buckets.unpack(0, &mut gradient)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&gradient)?, [2.0, 4.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn unpack(&self, index: usize, dst: &mut impl BufferMut<Element = T>) -> Result<()> {
         const NAME: &str = "unpack";
         self.check_unready(NAME, index)?;
@@ -152,6 +303,32 @@ impl<T: Element> Buckets<T> {
 
     /// A whole round for tensors in allocations of their own: packs them, reduces them and copies
     /// the results back. Collective, stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`] unless `tensors` has the number and the lengths that the buckets
+    /// were made for, and [`Error::Usage`] if another round is under way. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Three tensors take one collective:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut gradients = [
+    ///     stream.clone_htod(&[1.0f32; 4096])?,
+    ///     stream.clone_htod(&[2.0f32; 64])?,
+    ///     stream.clone_htod(&[3.0f32; 2])?,
+    /// ];
+    /// let mut buckets = nccl::Buckets::new(&comm, &[4096, 64, 2], nccl::Sum)?;
+    ///
+    /// buckets.all_reduce(&mut gradients)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&gradients[2])?, [6.0, 6.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn all_reduce(&mut self, tensors: &mut [impl BufferMut<Element = T>]) -> Result<()> {
         const NAME: &str = "Buckets::all_reduce";
         self.args(NAME)

@@ -20,6 +20,12 @@ impl Communicator {
     /// `raw` is a ready communicator of the library at [`library_path`](crate::library_path), and
     /// stays valid until the last handle is dropped. Its owner makes no NCCL call on that GPU
     /// during a call of ours.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if `stream` is on another GPU than the communicator,
+    /// [`Error::Library`] if NCCL cannot be loaded, [`Error::Nccl`] if NCCL rejects `raw`, and
+    /// [`Error::Job`] if `GPUCOMM_TIMEOUT` is malformed.
     pub unsafe fn borrow_raw(raw: ncclComm_t, stream: &Arc<CudaStream>) -> Result<Self> {
         const NAME: &str = "borrow_raw";
         let (library, config, mut device) = (nccl_sys::load()?, Config::new(), 0);
@@ -43,7 +49,7 @@ impl Communicator {
         ))
     }
 
-    /// Lends the C communicator to `use_raw`, with the GPU's submission lock held.
+    /// Passes the C communicator to `use_raw`, with the GPU's submission lock held.
     ///
     /// The pointer is valid only within the closure, since a peer's failure may free it at any
     /// other time. The job does not hear of operations that the closure issues.
@@ -51,6 +57,11 @@ impl Communicator {
     /// # Safety
     ///
     /// The closure must not free the communicator, leave a group open or call this crate.
+    ///
+    /// # Errors
+    ///
+    /// Returns one of the [common errors](crate::Communicator#common-errors), without calling
+    /// `use_raw`, if the communicator cannot take operations.
     pub unsafe fn with_raw<R>(&self, use_raw: impl FnOnce(ncclComm_t) -> R) -> Result<R> {
         self.core.check()?;
         self.core.context.bind_to_thread()?;

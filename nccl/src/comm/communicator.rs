@@ -27,6 +27,31 @@ use crate::{Error, Result, Tuning};
 /// Wait with [`synchronize`](Self::synchronize) before you trust a result. A failure also releases
 /// the stream, so cudarc's own waits return success over unfinished data.
 ///
+/// # Common errors
+///
+/// Most calls on a communicator, and on the groups, graphs and buckets that are made from it, can
+/// return these errors. The `# Errors` section of each method lists what that method adds.
+///
+/// - [`Error::Job`] if a peer has failed, a deadline has passed, the ranks were found to make
+///   different calls, or this process is the child of a `fork`. [`Error::culprit`] gives the rank
+///   at fault.
+/// - [`Error::Aborted`] if the communicator was aborted, revoked, finalized or replaced.
+/// - [`Error::Nccl`] if NCCL returns an error, and [`Error::Cuda`] if the CUDA driver does.
+/// - [`Error::Usage`] if the communicator is suspended, or a number is too large for C's `int`.
+///
+/// An operation on buffers can also return these. It has then submitted nothing, and the
+/// communicator stays usable.
+///
+/// - [`Error::Buffer`] if a buffer belongs to another CUDA context, a [`Dynamic`](crate::Dynamic)
+///   buffer is not aligned for its type, or something else is capturing the stream.
+/// - [`Error::TypeMismatch`] if the source and the destination are `Dynamic` buffers of different
+///   types.
+/// - [`Error::Overlap`] if the source and the destination overlap, other than as they do in NCCL's
+///   in-place form of the operation.
+/// - [`Error::Usage`] if a reduction is given a type that NCCL cannot reduce: a 16-bit integer, FP8
+///   on a GPU older than Hopper, or FP8 with [`PreMulSum`](crate::PreMulSum) on a single rank.
+/// - [`Error::TooOld`] if a reduction is given FP8, and NCCL is older than 2.24.
+///
 /// # Threads
 ///
 /// It is `Send + Sync`: calls take a lock for their GPU, which is never held across a wait.
@@ -35,6 +60,11 @@ use crate::{Error, Result, Tuning};
 /// fn shareable<T: Send + Sync + 'static>() {}
 /// shareable::<nccl::Communicator>();
 /// ```
+///
+/// # About the examples
+///
+/// In the examples of this crate, `comm` is a communicator of two ranks, and `stream` is
+/// `comm.stream()`. Both ranks run the code that is shown.
 #[derive(Clone)]
 #[doc(alias = "ncclComm_t")]
 pub struct Communicator {
@@ -77,6 +107,29 @@ impl Communicator {
     }
 
     /// A handle whose operations run on `stream`. It is cheap enough to make for each call.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if `stream` belongs to another CUDA context than the communicator,
+    /// and [`Error::Job`] in the child of a `fork`.
+    ///
+    /// # Examples
+    ///
+    /// Sum one layer's gradients on a side stream, while the main stream goes on to the next layer:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let side = comm.with_stream(&stream.context().new_stream()?)?;
+    ///
+    /// let mut gradients = stream.clone_htod(&[1.0f32; 1024])?;
+    /// side.all_reduce_in_place(&mut gradients, nccl::Sum)?;
+    /// // ... compute the next layer on `stream` ...
+    ///
+    /// side.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&gradients)?, [2.0; 1024]);
+    /// # Ok(()) }
+    /// ```
     pub fn with_stream(&self, stream: &Arc<CudaStream>) -> Result<Self> {
         self.core.check_process()?;
         if stream.context() != &self.core.context {
@@ -101,6 +154,11 @@ impl Communicator {
     }
 
     /// A handle whose collectives use `tuning`. Needs NCCL 2.31.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::TooOld`] before NCCL 2.31, and [`Error::Usage`] if a count is too large for
+    /// C's `int` or the list of algorithms holds a NUL byte.
     #[doc(alias = "ncclAllReduceConfig")]
     pub fn with_tuning(&self, tuning: &Tuning) -> Result<Self> {
         let mut comm = self.clone();
@@ -108,8 +166,26 @@ impl Communicator {
         Ok(comm)
     }
 
-    /// Fails if the communicator has stopped, a peer has failed or NCCL has met an error in the
-    /// background. It does not wait.
+    /// Reports whether the communicator is still healthy. It does not wait.
+    ///
+    /// # Errors
+    ///
+    /// Returns one of the [common errors](Communicator#common-errors) if the communicator has
+    /// stopped, a peer has failed, or NCCL has met an error in the background.
+    ///
+    /// # Examples
+    ///
+    /// Notice a dead peer during a long stretch of work that does not communicate:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let evaluate = |_batch: usize| {};
+    /// for batch in 0..1000 {
+    ///     comm.check()?;
+    ///     evaluate(batch);
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         self.core.check()?;
@@ -120,6 +196,24 @@ impl Communicator {
 
     /// Waits for all operations, then frees the communicator for all its handles. Blocking, and
     /// with some NCCL releases collective.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if a [`Graph`](crate::Graph) still uses the communicator, and
+    /// [`Error::Thread`] if the system will not start a thread. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(comm: nccl::Communicator) -> nccl::Result<()> {
+    /// let mut loss = comm.stream().clone_htod(&[0.25f32])?;
+    /// comm.all_reduce_in_place(&mut loss, nccl::Avg)?;
+    ///
+    /// // A drop could not return the error of that last operation.
+    /// comm.finalize()?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias("ncclCommFinalize", "ncclCommDestroy"))]
     pub fn finalize(self) -> Result<()> {
         if self.core.raw.graphs.load(Ordering::Acquire) > 0 {
@@ -149,6 +243,12 @@ impl Communicator {
 
     /// Ends this rank's operations, but leaves the communicator fit to [`split`](Self::split) or
     /// [`shrink`](Self::shrink). Blocking; every rank calls it. Needs NCCL 2.28.7.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.28.7, [`Error::Usage`] if the communicator is
+    /// borrowed, and [`Error::Job`] in the child of a `fork`. Returns [`Error::Aborted`] if the
+    /// communicator has been freed, or NCCL could not revoke it.
     #[doc(alias = "ncclCommRevoke")]
     pub fn revoke(&self) -> Result<()> {
         let raw_comm = &self.core.raw;
@@ -170,6 +270,11 @@ impl Communicator {
 
     /// Waits for all operations, then gives NCCL's GPU memory back until [`resume`](Self::resume).
     /// Collective and blocking. Needs NCCL 2.29.7.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.7, and [`Error::Usage`] if the communicator is
+    /// suspended already. See also the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclCommSuspend")]
     pub fn suspend(&self) -> Result<()> {
         let core = &self.core;
@@ -183,6 +288,11 @@ impl Communicator {
     }
 
     /// Undoes [`suspend`](Self::suspend). Collective and blocking.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.7, and [`Error::Usage`] if the communicator is
+    /// not suspended. See also the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclCommResume")]
     pub fn resume(&self) -> Result<()> {
         let core = &self.core;

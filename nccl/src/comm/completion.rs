@@ -16,6 +16,28 @@ pub struct Completion {
 
 impl Communicator {
     /// Marks the work that this handle's stream holds now, to wait for it later.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Wait for the loss, and not for the much larger operation that follows it:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut loss = stream.clone_htod(&[0.5f32])?;
+    /// let mut gradients = stream.alloc_zeros::<f32>(1 << 20)?;
+    ///
+    /// comm.all_reduce_in_place(&mut loss, nccl::Avg)?;
+    /// let loss_is_averaged = comm.completion()?;
+    /// comm.all_reduce_in_place(&mut gradients, nccl::Avg)?;
+    ///
+    /// loss_is_averaged.wait()?;
+    /// # Ok(()) }
+    /// ```
     pub fn completion(&self) -> Result<Completion> {
         self.core.check()?;
         Ok(Completion {
@@ -25,6 +47,29 @@ impl Communicator {
     }
 
     /// Waits for the work that this handle's stream holds now; see [`Completion::wait`].
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Job`](crate::Error::Job) if a peer fails or the job's deadline passes
+    /// before the work is done. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Trust a result only once the wait has returned `Ok`:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut tokens = stream.clone_htod(&[4096u64])?;
+    /// comm.all_reduce_in_place(&mut tokens, nccl::Sum)?;
+    ///
+    /// if let Err(error) = comm.synchronize() {
+    ///     eprintln!("the step failed because of rank {:?}", error.culprit());
+    ///     return Err(error);
+    /// }
+    /// assert_eq!(stream.clone_dtoh(&tokens)?, [8192]);
+    /// # Ok(()) }
+    /// ```
     pub fn synchronize(&self) -> Result<()> {
         self.core.check()?;
         self.core
@@ -34,6 +79,28 @@ impl Communicator {
 
 impl Completion {
     /// Whether the work is done. It does not wait.
+    ///
+    /// # Errors
+    ///
+    /// Returns one of the [common errors](Communicator#common-errors) if the communicator has
+    /// stopped or a peer has failed, whether or not the work is done.
+    ///
+    /// # Examples
+    ///
+    /// Keep the host busy while the GPUs communicate:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// # let mut gradients = stream.alloc_zeros::<f32>(1 << 20)?;
+    /// # let prefetch_a_sample = std::thread::yield_now;
+    /// comm.all_reduce_in_place(&mut gradients, nccl::Avg)?;
+    /// let averaged = comm.completion()?;
+    /// while !averaged.is_complete()? {
+    ///     prefetch_a_sample();
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn is_complete(&self) -> Result<bool> {
         self.comm.core.check_process()?;
         let is_reached = self.marker.is_reached()?;
@@ -43,12 +110,56 @@ impl Completion {
 
     /// Blocks until the work is done. If a peer fails or the job's deadline passes first, the
     /// communicator is stopped and the error names the rank.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Job`](crate::Error::Job) in those two cases. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Let the host run at most one step ahead of the GPU:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// # let mut gradients = stream.alloc_zeros::<f32>(1024)?;
+    /// let mut previous_step = comm.completion()?;
+    /// for _ in 0..100 {
+    ///     // ... enqueue the forward and backward passes ...
+    ///     comm.all_reduce_in_place(&mut gradients, nccl::Avg)?;
+    ///     let this_step = comm.completion()?;
+    ///     previous_step.wait()?;
+    ///     previous_step = this_step;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn wait(&self) -> Result<()> {
         self.comm.core.wait("a completion", None, &self.marker)
     }
 
     /// As [`wait`](Self::wait), with a deadline of its own. To give up without stopping the
     /// communicator, poll [`is_complete`](Self::is_complete).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Job`](crate::Error::Job) if a peer fails or `timeout` passes before the
+    /// work is done. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Allow a step much less time than the job's deadline, which must leave room for a checkpoint:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// # let mut gradients = stream.alloc_zeros::<f32>(1024)?;
+    /// use std::time::Duration;
+    ///
+    /// comm.all_reduce_in_place(&mut gradients, nccl::Avg)?;
+    /// comm.completion()?.wait_timeout(Duration::from_secs(30))?;
+    /// # Ok(()) }
+    /// ```
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         self.comm
             .core

@@ -15,12 +15,51 @@ use crate::{Config, Error, Job, Result, UniqueId};
 
 impl Communicator {
     /// Connects all ranks of `job`, with operations on `stream`. Collective, blocking.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Library`] if NCCL cannot be found or loaded.
+    /// - [`Error::SharedGpu`] if two ranks use the same GPU.
+    /// - [`Error::Usage`] if `stream` is not in its GPU's primary context, which is the one that
+    ///   [`Job::device`] gives.
+    /// - [`Error::Thread`] if the system will not start a thread.
+    ///
+    /// See also the [common errors](crate::Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// let job = nccl::Job::from_env()?;
+    /// let stream = job.device()?.new_stream()?;
+    ///
+    /// let comm = nccl::Communicator::connect(&job, &stream)?;
+    /// assert_eq!((comm.rank(), comm.size()), (job.rank(), job.size()));
+    /// # Ok::<(), nccl::Error>(())
+    /// ```
     #[doc(alias = "ncclCommInitRank")]
     pub fn connect(job: &Job, stream: &Arc<CudaStream>) -> Result<Self> {
         Self::connect_with(job, stream, &Config::new())
     }
 
     /// [`connect`](Self::connect) with settings.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::TooOld`] if the loaded NCCL lacks a setting of `config`, and
+    /// [`Error::Usage`] if a number in it is too large for C's `int` or a name holds a NUL byte. It
+    /// also fails as [`connect`](Self::connect) does.
+    ///
+    /// # Examples
+    ///
+    /// Leave most of the GPU to the computation that overlaps with this communicator:
+    ///
+    /// ```no_run
+    /// # fn example(job: &nccl::Job) -> nccl::Result<()> {
+    /// let stream = job.device()?.new_stream()?;
+    /// let config = nccl::Config::new().name("data-parallel").max_ctas(8);
+    /// let comm = nccl::Communicator::connect_with(&job, &stream, &config)?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommInitRankConfig")]
     pub fn connect_with(job: &Job, stream: &Arc<CudaStream>, config: &Config) -> Result<Self> {
         Self::start(job, stream, config)?.wait()
@@ -28,6 +67,22 @@ impl Communicator {
 
     /// Starts to [connect](Self::connect_with), and returns once the ranks have met. NCCL's setup,
     /// which is the slow part, goes on in the background. Collective.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`connect_with`](Self::connect_with) does, except that an error in NCCL's setup
+    /// comes from [`Connecting::wait`](crate::Connecting::wait).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(job: &nccl::Job) -> nccl::Result<()> {
+    /// let stream = job.device()?.new_stream()?;
+    /// let connecting = nccl::Communicator::start(&job, &stream, &nccl::Config::new())?;
+    /// // ... read the checkpoint while NCCL sets itself up ...
+    /// let comm = connecting.wait()?;
+    /// # Ok(()) }
+    /// ```
     pub fn start(job: &Job, stream: &Arc<CudaStream>, config: &Config) -> Result<Connecting> {
         let channel = job.open_channel("nccl")?;
         Self::start_on(channel, job, stream, config)
@@ -50,6 +105,29 @@ impl Communicator {
     ///
     /// Without a job nobody reports failed ranks, so only deadlines and NCCL's own errors end a
     /// wait, and there is no checked mode.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Rank`] unless `rank` is below `size`, [`Error::Usage`] unless there are
+    /// from 1 to `size` ids, and [`Error::Library`] for several ids before NCCL 2.23. It also fails
+    /// as [`connect_with`](Self::connect_with) does, except that two ranks on one GPU give
+    /// [`Error::Nccl`].
+    ///
+    /// # Examples
+    ///
+    /// Here `broadcast_from_rank_0` stands for the framework's own control plane:
+    ///
+    /// ```no_run
+    /// # fn example(job: &nccl::Job) -> nccl::Result<()> {
+    /// # let (rank, size, stream) = (job.rank(), job.size(), job.device()?.new_stream()?);
+    /// # let broadcast_from_rank_0 = |bytes: Vec<u8>| job.broadcast(0, &bytes);
+    /// use nccl::{Communicator, Config, UniqueId};
+    ///
+    /// let bytes = if rank == 0 { UniqueId::new()?.to_bytes().to_vec() } else { Vec::new() };
+    /// let id = UniqueId::from_bytes(&broadcast_from_rank_0(bytes)?)?;
+    /// let comm = Communicator::from_ids(&[id], rank, size, &stream, &Config::new())?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommInitRankScalable")]
     pub fn from_ids(
         ids: &[UniqueId],
@@ -70,6 +148,33 @@ impl Communicator {
     /// Connects the GPUs of `streams`, all in this process, in that order of ranks. Blocking.
     ///
     /// Drive them from one thread each, or put each step in one [`group`](Self::group).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if `streams` is empty. It also fails as [`connect`](Self::connect)
+    /// does.
+    ///
+    /// # Examples
+    ///
+    /// One thread sums a value across two GPUs:
+    ///
+    /// ```no_run
+    /// use nccl::cudarc::driver::CudaContext;
+    ///
+    /// let streams = [CudaContext::new(0)?.new_stream()?, CudaContext::new(1)?.new_stream()?];
+    /// let comms = nccl::Communicator::for_devices(&streams)?;
+    ///
+    /// let mut values = [streams[0].clone_htod(&[1.0f32])?, streams[1].clone_htod(&[2.0f32])?];
+    /// comms[0].group(|group| {
+    ///     for (comm, value) in comms.iter().zip(&mut values) {
+    ///         group.on(comm).all_reduce_in_place(value, nccl::Sum)?;
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// comms[1].synchronize()?;
+    /// assert_eq!(streams[1].clone_dtoh(&values[1])?, [3.0]);
+    /// # Ok::<(), nccl::Error>(())
+    /// ```
     #[doc(alias = "ncclCommInitAll")]
     pub fn for_devices(streams: &[Arc<CudaStream>]) -> Result<Vec<Self>> {
         const NAME: &str = "for_devices";

@@ -57,6 +57,12 @@ impl Connecting {
     }
 
     /// Blocks until the communicator is ready, a peer fails or the deadline passes.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Job`](crate::Error::Job) if a peer fails or the deadline passes, and
+    /// [`Error::Nccl`](crate::Error::Nccl) or [`Error::Cuda`](crate::Error::Cuda) if the setup
+    /// fails on this rank.
     pub fn wait(self) -> Result<Communicator> {
         let Self {
             made,

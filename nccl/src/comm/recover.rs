@@ -17,6 +17,24 @@ impl Communicator {
     /// It shrinks this communicator where every survivor can, which takes NCCL 2.28.7, a blocking
     /// communicator, and that NCCL's own threads have met no error. Otherwise it connects through
     /// a new id. Results of operations that were in flight are lost.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Job`] if another rank is lost meanwhile. Where it connects through a new
+    /// id, it also fails as [`connect_with`](Self::connect_with) does.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(mut job: nccl::Job, mut comm: nccl::Communicator) -> nccl::Result<()> {
+    /// if let Err(error) = comm.synchronize() {
+    ///     eprintln!("going on without a rank: {error}");
+    ///     job = job.survivors()?;
+    ///     comm = comm.recover(&job)?;
+    ///     // ... load the last checkpoint, and divide the data among `comm.size()` ranks ...
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn recover(&self, survivors: &Job) -> Result<Self> {
         let core = &self.core;
         core.check_process()?;

@@ -22,6 +22,29 @@ impl Communicator {
     /// A rank without a color gets none. Collective, blocking. Needs NCCL 2.18.
     ///
     /// It has this handle's stream, and the parent's settings unless `config` sets any.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.18. It refuses `config` as
+    /// [`connect_with`](Self::connect_with) does. See also the
+    /// [common errors](crate::Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Lay the ranks out as a mesh, with tensor parallelism in rows of two ranks and data
+    /// parallelism in the columns:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// let (row, column) = (comm.rank() / 2, comm.rank() % 2);
+    /// let config = nccl::Config::new();
+    ///
+    /// let tensor = comm.split(Some(row), column, &config)?.expect("this rank gave a color");
+    /// let data = comm.split(Some(column), row, &config)?.expect("this rank gave a color");
+    /// assert_eq!((tensor.rank(), tensor.size()), (column, 2));
+    /// assert_eq!((data.rank(), data.size()), (row, comm.size() / 2));
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<usize>, key: usize, config: &Config) -> Result<Option<Self>> {
         const NAME: &str = "ncclCommSplit";
@@ -47,6 +70,24 @@ impl Communicator {
     /// if they do. Collective among the others, blocking. Needs NCCL 2.27.
     ///
     /// This is for a planned change. After a failure, use [`recover`](Self::recover).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.27, [`Error::Rank`] if `exclude` names a rank that
+    /// does not exist, and [`Error::Usage`] if it is empty. It refuses `config` as
+    /// [`connect_with`](Self::connect_with) does. See also the
+    /// [common errors](crate::Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// match comm.shrink(&[0], &nccl::Config::new())? {
+    ///     Some(smaller) => assert_eq!(smaller.rank(), comm.rank() - 1),
+    ///     None => assert_eq!(comm.rank(), 0),
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommShrink")]
     pub fn shrink(&self, exclude: &[usize], config: &Config) -> Result<Option<Self>> {
         let shrink = self.core.raw.library.ncclCommShrink()?;
@@ -80,6 +121,11 @@ impl Communicator {
 
     /// Makes the id that new ranks need to [`join`](Self::join). One rank calls it before each
     /// [`grow`](Self::grow). Needs NCCL 2.29.2.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2. See also the
+    /// [common errors](crate::Communicator#common-errors).
     #[doc(alias = "ncclCommGetUniqueId")]
     pub fn growth_id(&self) -> Result<UniqueId> {
         let get = self.core.raw.library.ncclCommGetUniqueId()?;
@@ -96,6 +142,12 @@ impl Communicator {
     /// NCCL 2.29.2.
     ///
     /// The new ranks are in no common job, so it behaves as after [`from_ids`](Self::from_ids).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2, and [`Error::Usage`] unless `size` is larger
+    /// than the present size. It refuses `config` as [`connect_with`](Self::connect_with) does. See
+    /// also the [common errors](crate::Communicator#common-errors).
     #[doc(alias = "ncclCommGrow")]
     pub fn grow(&self, size: usize, id: Option<&UniqueId>, config: &Config) -> Result<Self> {
         let grow = self.core.raw.library.ncclCommGrow()?;
@@ -117,6 +169,11 @@ impl Communicator {
     }
 
     /// Joins a communicator that [grows](Self::grow) to `size`, as `rank`. Collective, blocking.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2, and [`Error::Rank`] unless `rank` is below
+    /// `size`. It also fails as [`from_ids`](Self::from_ids) does.
     pub fn join(
         id: &UniqueId,
         rank: usize,

@@ -31,6 +31,27 @@ impl Communicator {
     ///
     /// NCCL rounds the size up, typically to 2 MiB. The memory may outlive the communicator. If its
     /// stream stays busy for half a second after the last handle is dropped, a later `alloc` frees it.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.19, and [`Error::Usage`] if the GPU has less memory
+    /// free than is asked for. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Allocate once, and give each layer a part:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let gradients = comm.alloc::<f32>(4096 + 64)?;
+    /// let (weights, mut biases) = (gradients.slice(..4096)?, gradients.slice(4096..)?);
+    ///
+    /// comm.all_reduce_in_place(&mut biases, nccl::Sum)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&biases)?, [0.0; 64]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias("ncclMemAlloc", "ncclMemFree"))]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Shared<T>> {
         let (library, context) = (self.core.raw.library, &self.core.context);
@@ -65,6 +86,12 @@ impl Communicator {
     }
 
     /// The GPU memory that NCCL holds for this communicator. Needs NCCL 2.29.7.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.7. See also the
+    /// [common errors](Communicator#common-errors), though this call works on a suspended
+    /// communicator.
     #[doc(alias = "ncclCommMemStats")]
     pub fn memory_stats(&self) -> Result<MemoryStats> {
         let get = self.core.raw.library.ncclCommMemStats()?;

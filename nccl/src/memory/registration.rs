@@ -25,6 +25,27 @@ impl Communicator {
     /// Lets NCCL use `buffer` without staging copies, where the hardware allows. Needs NCCL 2.19.
     ///
     /// It is local, but ranks must agree on which buffers of an operation are registered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`](crate::Error::Library) before NCCL 2.19, and
+    /// [`Error::Usage`](crate::Error::Usage) unless `buffer` is reference-counted, as a
+    /// [`Shared`](crate::Shared) is. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Register once, and keep the registration for as long as the buffer is in use:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// let mut gradients = comm.alloc::<f32>(1 << 16)?;
+    /// let registration = comm.register(&gradients)?;
+    /// for _ in 0..10 {
+    ///     comm.all_reduce_in_place(&mut gradients, nccl::Avg)?;
+    /// }
+    /// registration.deregister()?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommRegister")]
     pub fn register(&self, buffer: &impl Buffer) -> Result<Registration> {
         let core = &self.core;
@@ -62,6 +83,10 @@ impl Communicator {
 impl Registration {
     /// Waits for the communicator's operations, then deregisters the buffer. While a graph of the
     /// communicator exists, that is put off.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclCommDeregister")]
     pub fn deregister(mut self) -> Result<()> {
         self.user = None;

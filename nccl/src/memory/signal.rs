@@ -49,6 +49,30 @@ impl Signal {
 
 impl Communicator {
     /// Adds one to a signal on its peer. Stream-ordered. Needs NCCL 2.29.2.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2, and [`Error::Rank`] if the signal's peer does
+    /// not exist. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Tell the producer that its last message has been consumed:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// use nccl::Signal;
+    ///
+    /// let (producer, consumer) = (0, 1);
+    /// if comm.rank() == consumer {
+    ///     // ... enqueue the work that reads the window ...
+    ///     comm.signal(Signal::peer(producer))?;
+    /// } else {
+    ///     comm.wait_signal(Signal::peer(consumer), 1)?;
+    ///     // ... put the next message ...
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclSignal")]
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let send = self.core.raw.library.ncclSignal()?;
@@ -70,6 +94,31 @@ impl Communicator {
 
     /// Holds the stream until `count` more of `signal` have come from its peer, with the data that
     /// was put before them. Stream-ordered. Needs NCCL 2.29.2.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2, and [`Error::Rank`] if the signal's peer does
+    /// not exist. See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Each put adds one to the signal, so one wait covers four chunks:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// use nccl::{Signal, WindowOptions};
+    ///
+    /// let mut memory = comm.alloc::<f32>(4 * 256)?;
+    /// let window = comm.window(&mut memory, WindowOptions::symmetric())?;
+    /// if comm.rank() == 0 {
+    ///     for start in [0, 256, 512, 768] {
+    ///         window.put(&memory.slice(start..start + 256)?, start, Signal::peer(1))?;
+    ///     }
+    /// } else {
+    ///     comm.wait_signal(Signal::peer(0), 4)?; // later work on the stream sees all four
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclWaitSignal")]
     pub fn wait_signal(&self, signal: Signal, count: usize) -> Result<()> {
         let wait = self.core.raw.library.ncclWaitSignal()?;

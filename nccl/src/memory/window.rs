@@ -62,6 +62,27 @@ pub struct Window<T> {
 impl Communicator {
     /// Registers a buffer from [`alloc`](Self::alloc) as a window. Collective, blocking. Needs
     /// NCCL 2.27.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.27, and [`Error::Usage`] unless `buffer` is
+    /// reference-counted. All ranks get [`Error::Usage`] if any rank's buffer is empty or not
+    /// aligned to 4096 bytes, or if their sizes or options differ. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Collectives take the buffer as before, and NCCL may now choose its symmetric kernels:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// let mut activations = comm.alloc::<f32>(4096)?;
+    /// let window = comm.window(&mut activations, nccl::WindowOptions::symmetric())?;
+    ///
+    /// comm.all_reduce_in_place(&mut activations, nccl::Sum)?;
+    /// window.deregister()?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclCommWindowRegister")]
     pub fn window<T: Element>(
         &self,
@@ -176,6 +197,11 @@ impl<T: Element> Window<T> {
     }
 
     /// The device address that NCCL has for this rank's part. Needs NCCL 2.29.2.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2, and [`Error::Usage`] unless the window is
+    /// symmetric. See also the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclWinGetUserPtr")]
     pub fn address(&self) -> Result<u64> {
         let (core, window) = (&self.comm.core, self.raw("address")?);
@@ -190,6 +216,35 @@ impl<T: Element> Window<T> {
     /// Writes `src`, which lies in a window too, to `offset` in the window of the signal's peer,
     /// then adds one to that signal. Ordered on the stream of the handle that made the window.
     /// Needs NCCL 2.29.2.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Library`] before NCCL 2.29.2, and [`Error::Rank`] if the signal's peer does
+    /// not exist. Returns [`Error::Usage`] if the window is not symmetric, `src` does not fit it at
+    /// `offset`, or `src` lies in no window. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Each rank writes the first half of its window to the second half of the other's:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// use nccl::{Signal, WindowOptions};
+    ///
+    /// let peer = 1 - comm.rank();
+    /// let mut memory = comm.alloc::<f32>(8)?;
+    /// let window = comm.window(&mut memory, WindowOptions::symmetric())?;
+    /// let (mut outbox, inbox) = (memory.slice(..4)?, memory.slice(4..)?);
+    /// stream.memcpy_htod(&[comm.rank() as f32; 4], &mut outbox)?;
+    ///
+    /// window.put(&outbox, 4, Signal::peer(peer))?;
+    /// comm.wait_signal(Signal::peer(peer), 1)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&inbox)?, [peer as f32; 4]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "ncclPutSignal")]
     pub fn put(&self, src: &impl Buffer<Element = T>, offset: usize, signal: Signal) -> Result<()> {
         const NAME: &str = "put";
@@ -237,6 +292,10 @@ impl<T: Element> Window<T> {
 
     /// Releases the window now. Collective, blocking. While a graph of the communicator exists,
     /// the release is put off.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclCommWindowDeregister")]
     pub fn deregister(self) -> Result<()> {
         let comm = self.comm.clone();

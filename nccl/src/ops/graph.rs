@@ -65,13 +65,24 @@ impl Communicator {
     /// Captures the steps that `record` adds. Nothing runs until [`Graph::launch`]. Every rank
     /// captures and launches alike.
     ///
+    /// # Errors
+    ///
+    /// Returns the error of `record`, and [`Error::Usage`] if this handle's stream is
+    /// [borrowed](Self::with_raw_stream). See also the [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
     /// ```no_run
-    /// # fn train(comm: &nccl::Communicator, slice: nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
-    /// let mut gradients = nccl::Shared::new(slice);
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut gradients = nccl::Shared::new(stream.clone_htod(&[comm.rank() as f32; 1024])?);
     /// let mut graph = comm.capture(|capture| {
     ///     capture.step(|group| group.all_reduce_in_place(&mut gradients, nccl::Avg))
     /// })?;
+    ///
     /// graph.launch()?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&gradients)?, [0.5; 1024]);
     /// # Ok(()) }
     /// ```
     pub fn capture(&self, record: impl FnOnce(&mut Capture<'_>) -> Result<()>) -> Result<Graph> {
@@ -108,6 +119,32 @@ impl Communicator {
 impl<'c> Capture<'c> {
     /// Adds a [group](Communicator::group) that runs after the steps before it. Its buffers must
     /// be reference-counted, as [`Shared`](crate::Shared) and symmetric memory are.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] if a buffer is neither reference-counted nor a
+    /// [`RawBuffer`](crate::RawBuffer), or a communicator of the group is on another GPU. It also
+    /// fails as [`Communicator::group`] does.
+    ///
+    /// # Examples
+    ///
+    /// The all-gather reads what the reduce-scatter writes, so each is a step of its own:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut gradients = nccl::Shared::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0])?);
+    /// let mut shard = nccl::Shared::new(stream.alloc_zeros::<f32>(2)?);
+    /// let mut graph = comm.capture(|capture| {
+    ///     capture.step(|group| group.reduce_scatter(&gradients, &mut shard, nccl::Sum))?;
+    ///     capture.step(|group| group.all_gather(&shard, &mut gradients))
+    /// })?;
+    ///
+    /// graph.launch()?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&gradients)?, [2.0, 4.0, 6.0, 8.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn step<'a, R>(&mut self, record: impl FnOnce(&mut Group<'_, 'a>) -> Result<R>) -> Result<R>
     where
         'c: 'a,
@@ -192,6 +229,32 @@ impl Drop for Capture<'_> {
 impl Graph {
     /// Replays the steps on the stream of the handle that captured them. Stream-ordered, and
     /// collective if its operations are.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Buffer`] if something is capturing that stream, and the
+    /// [common errors](Communicator#common-errors) of every communicator in the graph.
+    ///
+    /// # Examples
+    ///
+    /// Each replay reads what the buffers hold at that point of the stream:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let mut loss = nccl::Shared::new(stream.alloc_zeros::<f32>(1)?);
+    /// let mut graph = comm.capture(|capture| {
+    ///     capture.step(|group| group.all_reduce_in_place(&mut loss, nccl::Sum))
+    /// })?;
+    ///
+    /// for own_loss in [4.0, 3.0, 2.5] {
+    ///     stream.memcpy_htod(&[own_loss], &mut loss)?;
+    ///     graph.launch()?;
+    ///     comm.synchronize()?;
+    ///     assert_eq!(stream.clone_dtoh(&loss)?, [2.0 * own_loss]);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn launch(&mut self) -> Result<()> {
         const NAME: &str = "a graph launch";
         let (comm, users) = (&self.comm, &self.users);

@@ -65,6 +65,35 @@ impl Communicator {
     ///
     /// Nothing reaches NCCL until `record` has returned `Ok`, so an error or a panic in it submits
     /// nothing. [`Group::on`] adds operations of other communicators.
+    ///
+    /// # Errors
+    ///
+    /// Returns the error of `record`. Returns [`Error::Usage`] if a send to this rank itself has no
+    /// receive of the same length and type in the group or the reverse, or if such a pair shares
+    /// the group with an all-to-all, a gather, a scatter or an uneven all-gather. See also the
+    /// [common errors](Communicator#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Pass a block of keys round a ring. Every rank sends first, so outside a group they would all
+    /// wait for each other:
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Communicator) -> nccl::Result<()> {
+    /// # let stream = comm.stream();
+    /// let (rank, size) = (comm.rank(), comm.size());
+    /// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    /// let keys = stream.clone_htod(&[rank as f32; 64])?;
+    /// let mut incoming = stream.alloc_zeros::<f32>(64)?;
+    ///
+    /// comm.group(|group| {
+    ///     group.send(&keys, next)?;
+    ///     group.recv(&mut incoming, previous)
+    /// })?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&incoming)?, [previous as f32; 64]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias("ncclGroupStart", "ncclGroupEnd"))]
     pub fn group<'a, R>(
         &'a self,
@@ -80,6 +109,12 @@ impl Communicator {
     ///
     /// It takes the reductions, broadcast and all-gather, on blocking communicators. With a single
     /// rank NCCL carries the copies out all the same.
+    ///
+    /// # Errors
+    ///
+    /// Returns the error of `record`, [`Error::Library`] before NCCL 2.22, and [`Error::Usage`] for
+    /// any other operation or a non-blocking communicator. See also the
+    /// [common errors](Communicator#common-errors).
     #[doc(alias = "ncclGroupSimulateEnd")]
     pub fn estimate<'a>(
         &'a self,
@@ -113,6 +148,22 @@ impl Communicator {
 
 impl<'a> Group<'_, 'a> {
     /// The same group, recording on another communicator or stream.
+    ///
+    /// # Examples
+    ///
+    /// Submit operations of two communicators together:
+    ///
+    /// ```no_run
+    /// # fn example(data: &nccl::Communicator, tensor: &nccl::Communicator) -> nccl::Result<()> {
+    /// let mut gradients = data.stream().alloc_zeros::<f32>(1024)?;
+    /// let mut activations = tensor.stream().alloc_zeros::<f32>(256)?;
+    ///
+    /// data.group(|group| {
+    ///     group.all_reduce_in_place(&mut gradients, nccl::Avg)?;
+    ///     group.on(&tensor).all_reduce_in_place(&mut activations, nccl::Sum)
+    /// })?;
+    /// # Ok(()) }
+    /// ```
     pub fn on(&mut self, comm: &'a Communicator) -> Group<'_, 'a> {
         Group {
             comm,

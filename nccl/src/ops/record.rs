@@ -8,7 +8,11 @@ use super::check::Args;
 use crate::{Reduction, Result};
 
 impl<'a> Group<'_, 'a> {
-    /// Records [`Communicator::all_reduce`].
+    /// Records [`Communicator::all_reduce`](crate::Communicator::all_reduce).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     #[inline]
     pub fn all_reduce<T>(
         &mut self,
@@ -23,7 +27,11 @@ impl<'a> Group<'_, 'a> {
         self.push(args.pair(kind, src.len(), &src, &dst, Some(0))?, [src, dst])
     }
 
-    /// Records [`Communicator::all_reduce_in_place`].
+    /// Records [`Communicator::all_reduce_in_place`](crate::Communicator::all_reduce_in_place).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     #[inline]
     pub fn all_reduce_in_place<T>(
         &mut self,
@@ -49,7 +57,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::reduce`].
+    /// Records [`Communicator::reduce`](crate::Communicator::reduce).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn reduce<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -72,7 +84,11 @@ impl<'a> Group<'_, 'a> {
         self.push(args.pair(kind, src.len(), &src, &dst, Some(0))?, [src, dst])
     }
 
-    /// Records [`Communicator::reduce_in_place`].
+    /// Records [`Communicator::reduce_in_place`](crate::Communicator::reduce_in_place).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn reduce_in_place<T>(
         &mut self,
         buffer: &'a mut impl BufferMut<Element = T>,
@@ -87,7 +103,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::reduce_scatter`].
+    /// Records [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn reduce_scatter<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -107,7 +127,12 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::reduce_scatter_in_place`].
+    /// Records
+    /// [`Communicator::reduce_scatter_in_place`](crate::Communicator::reduce_scatter_in_place).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn reduce_scatter_in_place<T>(
         &mut self,
         buffer: &'a mut impl BufferMut<Element = T>,
@@ -125,7 +150,11 @@ impl<'a> Group<'_, 'a> {
         self.push(call, [buffer])
     }
 
-    /// Records [`Communicator::broadcast`].
+    /// Records [`Communicator::broadcast`](crate::Communicator::broadcast).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn broadcast<T>(
         &mut self,
         src: Option<&'a impl Buffer<Element = T>>,
@@ -144,7 +173,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::broadcast_in_place`].
+    /// Records [`Communicator::broadcast_in_place`](crate::Communicator::broadcast_in_place).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn broadcast_in_place(
         &mut self,
         buffer: &'a mut impl BufferMut,
@@ -155,7 +188,11 @@ impl<'a> Group<'_, 'a> {
         self.push(args.single(Kind::Broadcast(root), &buffer), [buffer])
     }
 
-    /// Records [`Communicator::all_gather`].
+    /// Records [`Communicator::all_gather`](crate::Communicator::all_gather).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn all_gather<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -171,7 +208,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::all_gather_in_place`].
+    /// Records [`Communicator::all_gather_in_place`](crate::Communicator::all_gather_in_place).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn all_gather_in_place(&mut self, buffer: &'a mut impl BufferMut) -> Result<()> {
         let args = Args::new(self.comm, "all_gather")?;
         let buffer = self.write(args.name, buffer)?;
@@ -184,7 +225,11 @@ impl<'a> Group<'_, 'a> {
         self.push(call, [buffer])
     }
 
-    /// Records [`Communicator::all_gather_uneven`].
+    /// Records [`Communicator::all_gather_uneven`](crate::Communicator::all_gather_uneven).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn all_gather_uneven<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -201,7 +246,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::all_to_all`].
+    /// Records [`Communicator::all_to_all`](crate::Communicator::all_to_all).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn all_to_all<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -216,7 +265,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::all_to_all_uneven`].
+    /// Records [`Communicator::all_to_all_uneven`](crate::Communicator::all_to_all_uneven).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn all_to_all_uneven<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -241,7 +294,11 @@ impl<'a> Group<'_, 'a> {
         self.push(args.pair(kind, 0, &src, &dst, None)?, [src, dst])
     }
 
-    /// Records [`Communicator::gather`].
+    /// Records [`Communicator::gather`](crate::Communicator::gather).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn gather<T>(
         &mut self,
         src: &'a impl Buffer<Element = T>,
@@ -265,7 +322,11 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::scatter`].
+    /// Records [`Communicator::scatter`](crate::Communicator::scatter).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does.
     pub fn scatter<T>(
         &mut self,
         src: Option<&'a impl Buffer<Element = T>>,
@@ -289,14 +350,22 @@ impl<'a> Group<'_, 'a> {
         )
     }
 
-    /// Records [`Communicator::send`].
+    /// Records [`Communicator::send`](crate::Communicator::send).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does, except that `peer` may be this rank.
     pub fn send(&mut self, src: &'a impl Buffer, peer: usize) -> Result<()> {
         let args = Args::new(self.comm, "send")?;
         let (peer, src) = (args.rank(peer)?, self.read(args.name, src)?);
         self.push(args.single(Kind::Send(peer), &src), [src])
     }
 
-    /// Records [`Communicator::recv`].
+    /// Records [`Communicator::recv`](crate::Communicator::recv).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that method does, except that `peer` may be this rank.
     pub fn recv(&mut self, dst: &'a mut impl BufferMut, peer: usize) -> Result<()> {
         let args = Args::new(self.comm, "recv")?;
         let (peer, dst) = (args.rank(peer)?, self.write(args.name, dst)?);
