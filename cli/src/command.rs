@@ -51,7 +51,12 @@ pub fn main() -> ExitCode {
     exit_code(result)
 }
 
-pub(crate) fn exit_code(result: anyhow::Result<ExitCode>) -> ExitCode {
+/// Runs the benchmark as a program of its own.
+pub fn bench_main() -> ExitCode {
+    exit_code(crate::bench::run(Parser::parse()))
+}
+
+fn exit_code(result: anyhow::Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
         eprintln!("gpucomm: {error:#}");
         ExitCode::from(2)

@@ -13,8 +13,6 @@ mod terminal;
 mod topo;
 
 #[doc(hidden)]
-pub use bench::main as bench_main;
-#[doc(hidden)]
-pub use command::main;
+pub use command::{bench_main, main};
 #[doc(inline)]
 pub use gpucomm_testing as testing;

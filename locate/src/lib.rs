@@ -27,6 +27,8 @@ mod loader;
 mod macros;
 mod matrix;
 mod search;
+#[doc(hidden)]
+pub mod shared;
 mod version;
 
 pub use component::Component;

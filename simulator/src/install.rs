@@ -1,13 +1,12 @@
 //! Unpacks the stand-ins where the dynamic loader can find them.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use tempfile::TempDir;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stand_ins.so"));
@@ -56,7 +55,8 @@ impl Simulator {
                 "LD_LIBRARY_PATH cannot hold a name with ':' or ';'",
             ));
         }
-        if forbids_programs(&parent)? {
+        // The loader would pass over a library there, and might find the real driver instead.
+        if statvfs(&parent)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
             return Err(io::Error::other("it is mounted noexec"));
         }
         let folder = tempfile::Builder::new()
@@ -94,16 +94,4 @@ impl Simulator {
             ("GPUCOMM_SIMULATED".into(), "1".into()),
         ]
     }
-}
-
-/// The loader would pass over a library in such a folder, and might find the real driver instead.
-fn forbids_programs(folder: &Path) -> io::Result<bool> {
-    let folder = File::open(folder)?;
-    let mut mount = MaybeUninit::uninit();
-    // SAFETY: the descriptor is open and `mount` has room for the answer.
-    if unsafe { libc::fstatvfs(folder.as_raw_fd(), mount.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the call succeeded, so it filled `mount`.
-    Ok(unsafe { mount.assume_init() }.f_flag & libc::ST_NOEXEC != 0)
 }

@@ -67,11 +67,6 @@ struct Skipped {
     reason: String,
 }
 
-/// Runs the benchmark as a program of its own.
-pub fn main() -> ExitCode {
-    crate::command::exit_code(run(Args::parse()))
-}
-
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     ensure!(
         args.min_bytes <= args.max_bytes,
@@ -187,21 +182,10 @@ fn print_row([operation, size, time, algbw, busbw, wrong]: [&str; 6]) {
 }
 
 fn parse_bytes(text: &str) -> Result<usize> {
-    let (digits, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit())
-            .unwrap_or(text.len()),
-    );
-    let shift = match unit.trim().to_ascii_uppercase().as_str() {
-        "" | "B" => Some(0),
-        "K" | "KB" | "KIB" => Some(10),
-        "M" | "MB" | "MIB" => Some(20),
-        "G" | "GB" | "GIB" => Some(30),
-        _ => None,
-    };
-    let bytes = shift.and_then(|shift| digits.parse::<usize>().ok()?.checked_mul(1 << shift));
-    bytes
-        .filter(|bytes| (1..=1 << 40).contains(bytes))
-        .context("give a whole size from 1 to 1024G, such as 8, 64K or 1G")
+    let size = text.replace(' ', "");
+    let bytes = gpucomm_locate::shared::parse_size(size.trim_end_matches(['B', 'b']));
+    let bytes = bytes.filter(|bytes| (1..=1 << 40).contains(bytes));
+    Ok(bytes.context("give a size from 1 to 1T, such as 8, 64K or 1.5G")? as usize)
 }
 
 #[cfg(test)]
@@ -215,10 +199,12 @@ mod tests {
             ("64k", 64 << 10),
             ("3 MiB", 3 << 20),
             ("1G", 1 << 30),
+            ("1.5G", 3 << 29),
+            ("1e9", 1_000_000_000),
         ] {
             assert_eq!(parse_bytes(text).unwrap(), bytes, "{text}");
         }
-        for text in ["", "0", "1.5G", "-1", "K", "1T", "99999999999999999999G"] {
+        for text in ["", "0", "1X", "-1", "K", "2T", "99999999999999999999G"] {
             assert!(parse_bytes(text).is_err(), "{text}");
         }
     }

@@ -2,8 +2,8 @@
 
 use gpucomm_locate::{Combination, Version};
 
-use super::Facts;
 use super::check::{Finding, Section, Status, Use};
+use super::facts::Facts;
 use super::inventory::Toolkit;
 use crate::machine::Unread;
 

@@ -7,10 +7,8 @@ use anyhow::Result;
 use gpucomm_locate::{Driver, Version};
 
 use super::inventory::Inventory;
-use super::launchers::{self, Launcher};
-use super::settings::Settings;
-use crate::machine::probe::LoadedLibrary;
-use crate::machine::{Cuda, CudaGpu, Gpu, Hardware, Probe, Reading, Tree};
+use crate::machine::launchers::{self, Launcher};
+use crate::machine::{Cuda, CudaGpu, Gpu, Hardware, LoadedLibrary, Probe, Reading, Settings, Tree};
 
 pub(super) struct Facts<'a> {
     pub tree: &'a Tree,

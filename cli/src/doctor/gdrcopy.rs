@@ -7,8 +7,8 @@ use gpucomm_locate::Version;
 use rustix::fs::{Access, access, major};
 use serde::{Deserialize, Serialize};
 
-use super::Facts;
 use super::check::{Finding, Section, Use};
+use super::facts::Facts;
 use crate::machine::Tree;
 
 const NODE: &str = "dev/gdrdrv";

@@ -1,7 +1,7 @@
 //! The GPUs: what they are, what they support, and their PCIe links.
 
-use super::Facts;
 use super::check::{Finding, Section, Use, bytes, for_each_device};
+use super::facts::Facts;
 use crate::machine::{CudaGpu, Gpu};
 
 /// The size of BAR1 where the firmware does not resize it.

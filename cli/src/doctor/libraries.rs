@@ -1,10 +1,9 @@
 //! Every copy of NCCL, NVSHMEM and GDRCopy, and the one that wins.
 
-use super::Facts;
 use super::check::{Finding, Section, Status, Use};
+use super::facts::Facts;
 use super::inventory::{Copies, Copy, Part};
-use crate::machine::probe::LoadedLibrary;
-use crate::machine::{Reading, Unread};
+use crate::machine::{LoadedLibrary, Reading, Unread};
 use crate::terminal::count;
 
 pub(super) fn check(facts: &Facts, section: &mut Section) {

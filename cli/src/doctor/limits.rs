@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::Facts;
 use super::check::{Finding, Section, Use, bytes};
+use super::facts::Facts;
 use crate::machine::Tree;
 
 /// What NCCL's documentation asks of a container.
@@ -60,7 +60,7 @@ fn mounted_size(tree: &Tree) -> Option<u64> {
     let size = mount
         .split([' ', ','])
         .find_map(|option| option.strip_prefix("size="))?;
-    super::settings::parse_size(size)
+    gpucomm_locate::shared::parse_size(size)
 }
 
 fn locked_memory(tree: &Tree) -> Finding {

@@ -2,8 +2,8 @@
 
 use gpucomm_locate::Version;
 
-use super::Facts;
 use super::check::{Finding, Section, Status, Use, for_each_device};
+use super::facts::Facts;
 use crate::machine::{Gid, Port, Unread};
 
 const RDMA: &[Use] = &[Use::Rdma];

@@ -1,7 +1,7 @@
 //! Active NVLinks, against what the model has.
 
-use super::Facts;
 use super::check::{Finding, Section, Use, for_each_device};
+use super::facts::Facts;
 use crate::machine::Gpu;
 
 /// Models on an SXM board: their links, and the GB/s of each in both directions together.

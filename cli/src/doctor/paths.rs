@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::Facts;
 use super::check::{Finding, Section, Use, for_each_device};
+use super::facts::Facts;
 use crate::machine::Acs;
 use crate::terminal::{count, plain};
 use crate::topo::{PciPath, Topology};

@@ -1,94 +1,10 @@
-//! The environment and NCCL's configuration files, and the values in them that cannot work.
+//! The values of settings that cannot work.
 
-use std::collections::BTreeMap;
-use std::{env, fs};
+use gpucomm_locate::shared::{NVSHMEM_TRANSPORTS, parse_size, selects};
 
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
-
-use super::Facts;
 use super::check::Finding;
-use crate::machine::Tree;
-use crate::terminal::{count, plain};
-
-/// What a process would start with.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Environment {
-    /// Each as `NAME=value`, here and in `user_file`.
-    variables: Vec<String>,
-    user_file: Vec<String>,
-    interfaces: Option<Vec<String>>,
-}
-
-impl Environment {
-    fn read() -> Self {
-        let matters = |line: &String| {
-            ["NCCL_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES="]
-                .iter()
-                .any(|start| line.starts_with(start))
-        };
-        let variables = env::vars_os()
-            .map(|(name, value)| plain(&format!("{}={}", name.display(), value.display())));
-        let file = env::var_os("NCCL_CONF_FILE")
-            .map(Into::into)
-            .or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
-        let file = file
-            .and_then(|file| fs::read_to_string(file).ok())
-            .unwrap_or_default();
-        let interfaces = fs::read_dir("/sys/class/net").ok();
-        Self {
-            variables: variables.filter(matters).collect(),
-            user_file: file.lines().map(plain).filter(matters).collect(),
-            interfaces: interfaces.map(|entries| {
-                entries
-                    .flatten()
-                    .map(|entry| plain(&entry.file_name().to_string_lossy()))
-                    .collect()
-            }),
-        }
-    }
-}
-
-pub(super) struct Settings {
-    /// By name: the value, and the file that set it.
-    values: BTreeMap<String, (String, Option<&'static str>)>,
-    interfaces: Option<Vec<String>>,
-    /// False for a tree that was saved without the environment.
-    pub is_complete: bool,
-}
-
-impl Settings {
-    pub(super) fn read(tree: &Tree) -> Result<Self> {
-        let environment = tree.fact("environment", Environment::read)?;
-        let is_complete = environment.is_some();
-        let environment = environment.unwrap_or_default();
-        let system = tree.lines("etc/nccl.conf").unwrap_or_default();
-        let mut values = BTreeMap::new();
-        // Later sources win.
-        for (lines, file) in [
-            (system, Some("/etc/nccl.conf")),
-            (environment.user_file, Some("your nccl.conf")),
-            (environment.variables, None),
-        ] {
-            let settings = lines
-                .iter()
-                .filter(|line| !line.starts_with('#'))
-                .filter_map(|line| line.split_once('='));
-            values
-                .extend(settings.map(|(name, value)| (name.to_owned(), (value.to_owned(), file))));
-        }
-        Ok(Self {
-            values,
-            interfaces: environment.interfaces,
-            is_complete,
-        })
-    }
-
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
-        self.values.get(name).map(|(value, _)| value.as_str())
-    }
-}
+use super::facts::Facts;
+use crate::terminal::count;
 
 enum Rule {
     /// A whole number in a range. NCCL ignores anything else, `true` included.
@@ -96,6 +12,7 @@ enum Rule {
     /// Bytes, with an optional K, M, G or T.
     Size,
     OneOf(&'static [&'static str]),
+    Transport,
     /// A path type, or its older number.
     Level,
     /// Names with `,`, `^`, and from NCCL 2.24 `function:` and `;`.
@@ -147,9 +64,7 @@ fn rule(name: &str) -> Option<Rule> {
         "NVSHMEM_DEBUG" => Rule::OneOf(&["NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE"]),
         "NVSHMEM_BOOTSTRAP" => Rule::OneOf(&["PMI", "MPI", "SHMEM", "plugin", "UID"]),
         "NVSHMEM_BOOTSTRAP_PMI" => Rule::OneOf(&["PMI", "PMI-2", "PMI2", "PMIX"]),
-        "NVSHMEM_REMOTE_TRANSPORT" => {
-            Rule::OneOf(&["ibrc", "ucx", "libfabric", "ibdevx", "gpunetio", "none"])
-        }
+        "NVSHMEM_REMOTE_TRANSPORT" => Rule::Transport,
         "NVSHMEM_SYMMETRIC_SIZE" | "NVSHMEM_MAX_MEMORY_PER_GPU" | "NVSHMEM_CUMEM_GRANULARITY" => {
             Rule::Size
         }
@@ -214,89 +129,43 @@ impl Rule {
         ];
         let among =
             |names: &[&str], word: &str| names.iter().any(|name| name.eq_ignore_ascii_case(word));
-        let one_of = |names: &[&str]| format!("one of {}", names.join(", "));
-        let (is_valid, wanted) = match *self {
+        let one_of =
+            |names: &[&str]| (!among(names, value)).then(|| format!("one of {}", names.join(", ")));
+        let selects_none = |names: &[String]| !names.iter().any(|name| selects(value, name));
+        match *self {
             Self::Number(least, most) => {
                 let number = value
                     .strip_prefix("0x")
                     .map_or_else(|| value.trim().parse(), |hex| i64::from_str_radix(hex, 16));
-                let wanted = match most {
+                let is_valid = number.is_ok_and(|number| (least..=most).contains(&number));
+                (!is_valid).then(|| match most {
                     i64::MAX => "a whole number".into(),
                     _ if least == -2 => "0 or 1".into(),
                     _ => format!("a number from 0 to {most}"),
-                };
-                (
-                    number.is_ok_and(|number| (least..=most).contains(&number)),
-                    wanted,
-                )
+                })
             }
-            Self::Size => (
-                parse_size(value).is_some(),
-                "a size such as 512M or 4G".into(),
-            ),
-            Self::OneOf(names) => (among(names, value), one_of(names)),
-            Self::Level => (
-                among(LEVELS, value) || value.parse::<u8>().is_ok(),
-                one_of(LEVELS),
-            ),
+            Self::Size if parse_size(value).is_some() => None,
+            Self::Size => Some("a size such as 512M or 4G".into()),
+            Self::OneOf(names) => one_of(names),
+            Self::Transport => one_of(&NVSHMEM_TRANSPORTS.map(|(name, _)| name)),
+            Self::Level => one_of(LEVELS).filter(|_| value.parse::<u8>().is_err()),
             Self::ListOf(names) => {
                 let lists = value.split(';').filter_map(|part| part.rsplit(':').next());
                 let mut words = lists.flat_map(|list| list.trim_start_matches('^').split(','));
-                (
-                    words.all(|word| word.is_empty() || among(names, word)),
-                    format!("a list of {}", names.join(", ")),
-                )
+                let is_valid = words.all(|word| word.is_empty() || among(names, word));
+                (!is_valid).then(|| format!("a list of {}", names.join(", ")))
             }
-            Self::Interfaces => (
-                selects_any(value, interfaces?),
-                format!("one of {}", interfaces?.join(", ")),
-            ),
-            Self::Adapters if adapters.is_empty() => (
-                value.starts_with('^'),
-                "an RDMA NIC, once there is one".into(),
-            ),
-            Self::Adapters => (
-                selects_any(value, adapters),
-                format!("some of {}; see `gpucomm topo`", adapters.join(", ")),
-            ),
-        };
-        (!is_valid).then_some(wanted)
+            Self::Interfaces => {
+                let names = interfaces?;
+                selects_none(names).then(|| format!("one of {}", names.join(", ")))
+            }
+            Self::Adapters if adapters.is_empty() => {
+                (!value.starts_with('^')).then(|| "an RDMA NIC, once there is one".into())
+            }
+            Self::Adapters => selects_none(adapters)
+                .then(|| format!("some of {}; see `gpucomm topo`", adapters.join(", "))),
+        }
     }
-}
-
-/// A list of prefixes, each with an optional `:port`; `^` excludes them and `=` makes them exact.
-fn selects_any(filter: &str, names: &[String]) -> bool {
-    let (excludes, filter) = filter
-        .strip_prefix('^')
-        .map_or((false, filter), |rest| (true, rest));
-    let (is_exact, filter) = filter
-        .strip_prefix('=')
-        .map_or((false, filter), |rest| (true, rest));
-    let listed = |name: &String| {
-        let mut entries = filter
-            .split(',')
-            .filter_map(|entry| entry.split(':').next())
-            .filter(|entry| !entry.is_empty());
-        entries.any(|entry| {
-            if is_exact {
-                name == entry
-            } else {
-                name.starts_with(entry)
-            }
-        })
-    };
-    names.iter().any(|name| listed(name) != excludes)
-}
-
-/// "65536k", "1.5G", "4GB".
-pub(super) fn parse_size(text: &str) -> Option<u64> {
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let amount: f64 = text[..text.len() - unit.len()].parse().ok()?;
-    let shift = match unit.chars().next() {
-        None => 0,
-        Some(letter) => 10 + 10 * "kmgt".find(letter.to_ascii_lowercase())?,
-    };
-    Some((amount * (1u64 << shift) as f64) as u64)
 }
 
 /// CUDA stops reading the list at the first entry that it cannot use, and says nothing.

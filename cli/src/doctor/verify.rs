@@ -9,10 +9,9 @@ use clap::ValueEnum;
 use gpucomm_bootstrap::Job;
 use gpucomm_testing::launch::{Backend, Launch};
 
-use super::Facts;
 use super::check::{Finding, Section, Use};
-use crate::machine::Reading;
-use crate::machine::probe::LoadedLibrary;
+use super::facts::Facts;
+use crate::machine::{LoadedLibrary, Reading};
 use crate::terminal::plain;
 
 const DEADLINE: Duration = Duration::from_secs(90);

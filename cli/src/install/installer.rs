@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpucomm_locate::Component;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::Plan;
+use super::plan::Plan;
 
 /// Where packages come from.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

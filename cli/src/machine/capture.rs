@@ -21,7 +21,7 @@ impl Tree {
             host: self.value(HOST_NAME).unwrap_or_default(),
             uuids: Vec::new(),
         };
-        let mut seen = self.seen();
+        let mut seen = self.seen.lock();
         seen.remove(Path::new(HOST_NAME));
         let mut save = |path: &Path, entry: &Entry| {
             let target = folder.join(path);

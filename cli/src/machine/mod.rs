@@ -2,9 +2,12 @@
 
 mod capture;
 mod gpu;
+pub(crate) mod launchers;
 mod nic;
 mod pci;
 pub(crate) mod probe;
+mod reading;
+mod settings;
 mod tree;
 
 use anyhow::Result;
@@ -12,7 +15,9 @@ use anyhow::Result;
 pub(crate) use gpu::{Cuda, CudaGpu, Gpu, Nvml};
 pub(crate) use nic::{Gid, Nic, Port};
 pub(crate) use pci::{Acs, PciDevice, PciLink};
-pub(crate) use probe::{Probe, Reading, Unread};
+pub(crate) use probe::{LoadedLibrary, Probe};
+pub(crate) use reading::{Reading, Unread};
+pub(crate) use settings::Settings;
 pub(crate) use tree::Tree;
 
 /// The GPUs and RDMA NICs.

@@ -1,10 +1,10 @@
 //! Questions that are asked in a child process with a deadline, because the driver or library
 //! that answers them may crash or hang.
 
+use std::env;
 use std::ffi::OsStr;
 use std::process::ExitCode;
 use std::time::Duration;
-use std::{env, fmt};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -14,7 +14,7 @@ use gpucomm_testing::launch::Launch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Cuda, Nvml, Tree};
+use super::{Cuda, Nvml, Reading, Tree, Unread};
 use crate::terminal::plain;
 
 /// Starting the driver on eight GPUs without persistence mode takes about ten seconds.
@@ -23,27 +23,6 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 /// Sets the answer apart from whatever a library prints.
 const ANSWER: &str = "gpucomm-answer:";
-
-pub(crate) type Reading<T> = Result<T, Unread>;
-
-/// Why there is no answer.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Unread {
-    /// What would answer is not installed.
-    Absent(String),
-    Failed(String),
-    /// The tree was saved without it.
-    NotSaved,
-}
-
-impl fmt::Display for Unread {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Absent(reason) | Self::Failed(reason) => f.write_str(reason),
-            Self::NotSaved => f.write_str("the saved tree does not say"),
-        }
-    }
-}
 
 /// The copy of a library that a program would get.
 #[derive(Serialize, Deserialize)]

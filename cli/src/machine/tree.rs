@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::Read;
-use std::path::{Component, Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use gpucomm_locate::shared::follow_links;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,7 +17,6 @@ use crate::terminal::plain;
 pub(super) const FACTS: &str = "gpucomm";
 
 const MAX_FILE: u64 = 16 << 20;
-const MAX_LINKS: usize = 40;
 
 /// Something that was looked at.
 pub(super) enum Entry {
@@ -29,7 +29,7 @@ pub(super) enum Entry {
 pub(crate) struct Tree {
     saved: Option<PathBuf>,
     /// By path below the root, with no link in it but the last component.
-    seen: Mutex<BTreeMap<PathBuf, Entry>>,
+    pub(super) seen: Mutex<BTreeMap<PathBuf, Entry>>,
 }
 
 impl Tree {
@@ -52,48 +52,19 @@ impl Tree {
         self.saved.as_deref().unwrap_or(Path::new("/"))
     }
 
-    pub(super) fn seen(&self) -> MutexGuard<'_, BTreeMap<PathBuf, Entry>> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Follows links as if the root were `/`, so that none leads out of a saved tree.
     pub(crate) fn resolve(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
-        let mut resolved = PathBuf::new();
-        self.walk(&mut resolved, path.as_ref(), &mut 0)?;
-        Some(resolved)
+        follow_links(self.root(), path.as_ref(), |path, kind| {
+            if kind.is_dir() {
+                self.record(path.into(), Entry::Folder);
+            } else if let Ok(target) = fs::read_link(self.root().join(path)) {
+                self.record(path.into(), Entry::Link(target));
+            }
+        })
     }
 
-    fn walk(&self, at: &mut PathBuf, path: &Path, links: &mut usize) -> Option<()> {
-        for component in path.components() {
-            match component {
-                Component::RootDir => at.clear(),
-                Component::ParentDir => drop(at.pop()),
-                Component::CurDir | Component::Prefix(_) => {}
-                Component::Normal(name) => {
-                    at.push(name);
-                    let real = self.root().join(&at);
-                    let kind = fs::symlink_metadata(&real).ok()?.file_type();
-                    if kind.is_dir() {
-                        self.seen().insert(at.clone(), Entry::Folder);
-                    } else if kind.is_symlink() {
-                        *links += 1;
-                        let target = fs::read_link(real).ok().filter(|_| *links <= MAX_LINKS)?;
-                        self.seen().insert(at.clone(), Entry::Link(target.clone()));
-                        at.pop();
-                        // A tree built by a script may link to its own folders by their full paths.
-                        let inside = self
-                            .saved
-                            .as_ref()
-                            .and_then(|root| target.strip_prefix(root).ok());
-                        let inside = inside
-                            .filter(|_| target.is_absolute())
-                            .map(|rest| Path::new("/").join(rest));
-                        self.walk(at, inside.as_ref().unwrap_or(&target), links)?;
-                    }
-                }
-            }
-        }
-        Some(())
+    fn record(&self, path: PathBuf, entry: Entry) {
+        self.seen.lock().insert(path, entry);
     }
 
     pub(crate) fn has_folder(&self, path: impl AsRef<Path>) -> bool {
@@ -117,8 +88,7 @@ impl Tree {
         let mut names = Vec::new();
         for entry in entries {
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                self.seen()
-                    .insert(folder.join(entry.file_name()), Entry::Folder);
+                self.record(folder.join(entry.file_name()), Entry::Folder);
             }
             names.extend(entry.file_name().into_string());
         }
@@ -142,7 +112,7 @@ impl Tree {
             .take(MAX_FILE)
             .read_to_end(&mut bytes)
             .ok()?;
-        self.seen().insert(path, Entry::File(bytes.clone()));
+        self.record(path, Entry::File(bytes.clone()));
         Some(bytes)
     }
 
@@ -174,8 +144,7 @@ impl Tree {
         let path = Path::new(FACTS).join(name).with_extension("json");
         if self.is_live() {
             let fact = ask();
-            self.seen()
-                .insert(path, Entry::File(serde_json::to_vec(&fact)?));
+            self.record(path, Entry::File(serde_json::to_vec(&fact)?));
             return Ok(Some(fact));
         }
         let parse = |bytes: Vec<u8>| -> Result<T> {

@@ -8,7 +8,7 @@ use crate::terminal::plain;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// Reads text in UTF-8, or in the UTF-16 that PowerShell writes.
+/// Reads text in UTF-8, or in the UTF-16 with a byte-order mark that PowerShell writes.
 pub(super) fn read(input: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
@@ -16,27 +16,7 @@ pub(super) fn read(input: impl Read) -> Result<String> {
         bytes.len() as u64 <= MAX_BYTES,
         "larger than 1 MiB; give only the output of `nvidia-smi topo -m`"
     );
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, _) = bytes.as_chunks();
-        String::from_utf16_lossy(&pairs.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    Ok(match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        // In a Windows code page, 0xa0 is the no-break space that web pages indent with.
-        _ => String::from_utf8(bytes).unwrap_or_else(|error| {
-            let damaged = |bytes: &[u8]| {
-                bytes
-                    .iter()
-                    .map(|&b| if b == 0xa0 { ' ' } else { '\u{fffd}' })
-                    .collect::<String>()
-            };
-            let chunks = error.as_bytes().utf8_chunks();
-            chunks
-                .map(|chunk| chunk.valid().to_owned() + &damaged(chunk.invalid()))
-                .collect()
-        }),
-    })
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// A line with colour codes, comment marks and table borders gone.

@@ -179,6 +179,7 @@ fn invalid_settings_are_named_with_what_would_do() {
 fn valid_settings_pass() {
     let settings = [
         "NVSHMEM_SYMMETRIC_SIZE=1.5G",
+        "NVSHMEM_MAX_MEMORY_PER_GPU=1e9",
         "NCCL_DEBUG=info",
         "NCCL_IB_DISABLE=1",
         "NCCL_P2P_LEVEL=2",
@@ -190,7 +191,7 @@ fn valid_settings_pass() {
     Machine::new()
         .environment(&settings)
         .doctor()
-        .expect("settings", "pass", &["8 settings"]);
+        .expect("settings", "pass", &["9 settings"]);
 }
 
 #[test]

@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::Read;
-use std::path::{Component as Part, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::Version;
+use crate::shared::follow_links;
 
-/// The limit on links in one path, which ends a loop. It is Linux's own.
-const MAX_LINKS: usize = 40;
 /// The most that is read of a header or a file of settings.
 const MAX_TEXT: u64 = 1 << 20;
 
@@ -82,30 +81,8 @@ impl Machine {
         let Some(root) = &self.root else {
             return fs::canonicalize(path).ok();
         };
-        let mut real = root.clone();
-        let mut rest = path.strip_prefix(root).ok()?.to_owned();
-        let mut links = 0;
-        loop {
-            let mut parts = rest.components();
-            let Some(part) = parts.next() else {
-                return Some(real);
-            };
-            let mut next = parts.as_path().to_owned();
-            match part {
-                Part::RootDir => real.clone_from(root),
-                Part::ParentDir if real != *root => _ = real.pop(),
-                Part::Normal(name) if real.join(name).symlink_metadata().ok()?.is_symlink() => {
-                    links += 1;
-                    next = fs::read_link(real.join(name))
-                        .ok()
-                        .filter(|_| links <= MAX_LINKS)?
-                        .join(next);
-                }
-                Part::Normal(name) => real.push(name),
-                _ => {}
-            }
-            rest = next;
-        }
+        let inside = follow_links(root, path.strip_prefix(root).ok()?, |_, _| {})?;
+        Some(root.join(inside))
     }
 
     /// A name that opens `path`, if it exists. Links are kept where they lead to the right file.

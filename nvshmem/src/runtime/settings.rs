@@ -1,13 +1,14 @@
 //! Checks NVSHMEM's settings before the library can crash on them, and reads the limits they set.
 
-use std::ffi::CStr;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpucomm_locate::Version;
+use gpucomm_locate::shared::{NVSHMEM_TRANSPORTS, parse_size, selects};
 
 use crate::{Error, Result};
 
 /// Values by variable name.
-pub(crate) type Variables = std::collections::BTreeMap<String, String>;
+pub(crate) type Variables = BTreeMap<String, String>;
 
 pub(crate) const HEAP_SIZE: &str = "NVSHMEM_SYMMETRIC_SIZE";
 pub(crate) const MAX_MEMORY: &str = "NVSHMEM_MAX_MEMORY_PER_GPU";
@@ -72,7 +73,7 @@ pub(crate) struct Limits {
 impl Limits {
     /// Checks `variables` as release `version` would read them.
     pub fn new(variables: &Variables, version: Version) -> Result<Self> {
-        let mut numbers = std::collections::BTreeMap::new();
+        let mut numbers = BTreeMap::new();
         let sizes = SIZES.iter().map(|setting| (setting, true));
         for (&(name, least), is_size) in sizes.chain(COUNTS.iter().map(|setting| (setting, false)))
         {
@@ -122,24 +123,9 @@ fn is_true(text: &str) -> bool {
     !text.starts_with(['0', 'n', 'N', 'f', 'F'])
 }
 
-/// A decimal number, then perhaps K, M, G or T. NVSHMEM ignores what follows that letter.
-fn parse_size(text: &str) -> Option<u64> {
-    let text = text.trim_start();
-    let digits = text.find(|c: char| !matches!(c, '0'..='9' | '.' | 'e' | 'E' | '+'));
-    let (number, suffix) = text.split_at(digits.unwrap_or(text.len()));
-    let shift = match suffix.chars().next() {
-        None => 0,
-        Some(letter) => 10 * (1 + "kmgt".find(letter.to_ascii_lowercase())?),
-    };
-    let bytes = (number.parse::<f64>().ok()? * (1u64 << shift) as f64).ceil();
-    (bytes < (1u64 << 60) as f64).then_some(bytes as u64)
-}
-
 fn check_transport(transport: &str, version: Version) -> Result<()> {
-    let mut known = vec!["ibrc", "ibdevx", "ucx", "libfabric", "none"];
-    if version >= Version::new(3, 5, 0) {
-        known.extend(["gpunetio", "staged"]);
-    }
+    let known = NVSHMEM_TRANSPORTS.iter().filter(|it| version >= it.1);
+    let known: Vec<_> = known.map(|&(name, _)| name).collect();
     // A release newer than this crate may have more.
     let is_known = |name: &&str| name.eq_ignore_ascii_case(transport);
     if known.iter().any(is_known) || version >= Version::new(3, 10, 0) {
@@ -149,20 +135,8 @@ fn check_transport(transport: &str, version: Version) -> Result<()> {
     Err(Error::setting(TRANSPORT, transport, problem))
 }
 
-/// `patterns` lists prefixes. A leading `^` excludes them, and a leading `=` makes them exact.
 fn check_interface(patterns: &str, interfaces: &[String]) -> Result<()> {
-    let list = patterns.trim_start_matches(['^', '=']);
-    let flags = &patterns[..patterns.len() - list.len()];
-    let is_listed = |interface: &str| {
-        let mut names = list
-            .split(',')
-            .map(|entry| entry.split(':').next().unwrap_or(entry));
-        names.any(|name| interface == name || !flags.contains('=') && interface.starts_with(name))
-    };
-    if interfaces
-        .iter()
-        .any(|name| is_listed(name) != flags.contains('^'))
-    {
+    if interfaces.iter().any(|name| selects(patterns, name)) {
         return Ok(());
     }
     let problem = format!(
@@ -172,26 +146,11 @@ fn check_interface(patterns: &str, interfaces: &[String]) -> Result<()> {
     Err(Error::setting(INTERFACE, patterns, problem))
 }
 
+/// NVSHMEM can use only the interfaces that have an address.
 fn interfaces() -> Vec<String> {
-    let mut names = Vec::new();
-    // SAFETY: the list is null or ends with an entry of index 0. It is read before it is freed.
-    unsafe {
-        let list = libc::if_nameindex();
-        if list.is_null() {
-            return names;
-        }
-        let mut entry = list;
-        while (*entry).if_index != 0 {
-            names.push(
-                CStr::from_ptr((*entry).if_name)
-                    .to_string_lossy()
-                    .into_owned(),
-            );
-            entry = entry.add(1);
-        }
-        libc::if_freenameindex(list);
-    }
-    names
+    let found = if_addrs::get_if_addrs().unwrap_or_default();
+    let distinct: BTreeSet<_> = found.into_iter().map(|it| (it.index, it.name)).collect();
+    distinct.into_iter().map(|(_, name)| name).collect()
 }
 
 #[cfg(test)]
