@@ -26,6 +26,8 @@
 //! shareable::<(nvshmem::World, nvshmem::Symmetric<f32>, nvshmem::Team, nvshmem::Kernel)>();
 //! ```
 
+#![warn(clippy::missing_errors_doc)]
+
 mod error;
 mod ffi;
 mod kernel;

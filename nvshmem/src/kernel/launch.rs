@@ -27,6 +27,11 @@ unsafe impl Sync for Kernel {}
 
 impl Module {
     /// The `extern "C" __global__` function called `name`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::DeviceCode`] if the module has no such function. See also the
+    /// [common errors](crate::World#common-errors).
     pub fn kernel(&self, name: &'static str) -> Result<Kernel> {
         self.0.world.runtime.bind()?;
         let missing = || {
@@ -50,6 +55,22 @@ impl Module {
 
 impl Kernel {
     /// Begins a launch on `stream`. Add the arguments in the kernel's order.
+    ///
+    /// # Examples
+    ///
+    /// For a kernel `average(const float *src, float *dst, size_t len, nvshmem_team_t team)`:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World, average: &nvshmem::Kernel) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let (len, team) = (4096usize, world.team());
+    /// let src = world.alloc::<f32>(len)?;
+    /// let mut dst = stream.alloc_zeros::<f32>(len)?;
+    ///
+    /// let launch = average.launch_builder(&stream);
+    /// let launch = launch.buffer(&src).buffer_mut(&mut dst).value(&len).team(&team);
+    /// # Ok(()) }
+    /// ```
     pub fn launch_builder<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Launch<'a> {
         let error = self.runtime().enter(stream).err();
         Launch {
@@ -62,6 +83,21 @@ impl Kernel {
 
     /// The most blocks of this shape that the GPU can run at once, and so the largest grid for
     /// [`Launch::launch_collective`].
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Size the grid of a kernel that loops over its elements:
+    ///
+    /// ```no_run
+    /// # fn example(kernel: &nvshmem::Kernel) -> nvshmem::Result<()> {
+    /// let (len, threads) = (1u32 << 24, 256);
+    /// let blocks = len.div_ceil(threads).clamp(1, kernel.max_blocks(threads, 0)?);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmemx_collective_launch_query_gridsize")]
     pub fn max_blocks(&self, threads: u32, shared_mem_bytes: u32) -> Result<u32> {
         self.runtime().bind()?;
@@ -167,6 +203,32 @@ impl<'a> Launch<'a> {
     /// # Safety
     ///
     /// The arguments match the kernel's parameters, and the kernel stays within its buffers.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Buffer`] if a buffer among the arguments belongs to another CUDA context,
+    /// and [`Error::Cuda`] if the driver refuses `config`. See also the
+    /// [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// For a kernel `put_to(int *inbox, size_t len, int pe)`, which writes to another PE and does
+    /// not wait for it:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World, put_to: &nvshmem::Kernel) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::cudarc::driver::LaunchConfig;
+    ///
+    /// let (len, peer) = (1024usize, 1 - world.my_pe() as i32);
+    /// let inbox = world.alloc::<i32>(len)?;
+    ///
+    /// let launch = put_to.launch_builder(&stream).buffer(&inbox).value(&len).value(&peer);
+    /// // SAFETY: the arguments are those of the kernel, which stays within `len` elements.
+    /// unsafe { launch.launch(LaunchConfig::for_num_elems(len as u32)) }?;
+    /// world.barrier_all(&stream)?;
+    /// # Ok(()) }
+    /// ```
     pub unsafe fn launch(mut self, config: LaunchConfig) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)?;
         self.kernel.runtime().enter(self.stream)?;
@@ -182,6 +244,33 @@ impl<'a> Launch<'a> {
     /// # Safety
     ///
     /// As for [`Launch::launch`].
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::InvalidArgument`] if the grid is empty or has more blocks than that. It
+    /// also fails as [`launch`](Launch::launch) does.
+    ///
+    /// # Examples
+    ///
+    /// For a kernel `ring(int *blocks, size_t len, uint64_t *arrived)`, which passes a block of
+    /// `len` elements from each PE round a ring:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World, ring: &nvshmem::Kernel) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::cudarc::driver::LaunchConfig;
+    ///
+    /// let len = 1000usize;
+    /// let (blocks, arrived) = (world.alloc::<i32>(len * world.n_pes())?, world.alloc::<u64>(1)?);
+    /// let (grid_dim, block_dim) = ((1, 1, 1), (256, 1, 1));
+    /// let config = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
+    ///
+    /// let launch = ring.launch_builder(&stream).buffer(&blocks).value(&len).buffer(&arrived);
+    /// // SAFETY: the arguments are those of the kernel, and `blocks` has a block for each PE.
+    /// unsafe { launch.launch_collective(&world.team(), config) }?;
+    /// world.synchronize(&stream)?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmemx_collective_launch")]
     pub unsafe fn launch_collective(mut self, team: &Team, config: LaunchConfig) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)?;

@@ -76,6 +76,24 @@ impl Module {
     /// Loads `code`, checks that the host library can serve it, and registers it.
     ///
     /// Local and blocking: it waits for all work on the GPU.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::DeviceCode`] if the code was not compiled, has nothing for this GPU's
+    /// architecture, or is not linked with NVSHMEM. Returns [`Error::Library`] if it was linked
+    /// with another major version of NVSHMEM than the host library, or with a newer minor one. See
+    /// also the [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Here `code` is what [`include_device_code!`] gives:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World, code: nvshmem::DeviceCode) -> nvshmem::Result<()> {
+    /// let module = nvshmem::Module::load(&world, code)?;
+    /// let (dispatch, combine) = (module.kernel("dispatch")?, module.kernel("combine")?);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmemx_cumodule_init", alias = "nvshmemx_cumodule_finalize")]
     pub fn load(world: &World, code: DeviceCode<'_>) -> Result<Self> {
         let (runtime, name) = (&world.runtime, code.name);

@@ -16,14 +16,54 @@ impl World {
     /// Allocates `len` zeroed elements of symmetric memory on every PE.
     ///
     /// Collective and blocking: it waits for all work on the GPU, and first frees the buffers that
-    /// all PEs have dropped. If the PEs ask for different sizes, or one lacks the memory, all get
-    /// the same error and the heap stays usable.
+    /// all PEs have dropped.
+    ///
+    /// # Errors
+    ///
+    /// All PEs get the same error, and the heap stays usable, in these cases:
+    ///
+    /// - [`Error::Mismatch`] if the PEs ask for different sizes.
+    /// - [`Error::HeapFull`] if the heap would exceed its limit.
+    /// - [`Error::OutOfMemory`] if a PE's GPU lacks the memory for the heap to grow.
+    ///
+    /// It returns [`Error::Peer`] if another PE cannot do its part. See also the
+    /// [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Every PE asks for the same length, so a buffer for uneven data has room for the most that
+    /// any PE needs:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let tokens_per_pe = [100, 260];
+    ///
+    /// let inbox = world.alloc::<u32>(260)?;
+    /// let used = inbox.slice(..tokens_per_pe[world.my_pe()])?;
+    /// assert!(used.to_vec(&stream)?.iter().all(|&token| token == 0));
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_malloc", alias = "nvshmem_calloc")]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T>> {
         self.alloc_aligned(len, MIN_ALIGN as usize)
     }
 
     /// Like [`World::alloc`], at a multiple of `align` bytes: a power of two up to 2 MiB.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::InvalidArgument`] for any other alignment, and [`Error::Mismatch`] if the
+    /// PEs ask for different ones. It also fails as [`alloc`](World::alloc) does.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// let pages = world.alloc_aligned::<u8>(1 << 20, 64 << 10)?;
+    /// assert_eq!(pages.as_ptr() % (64 << 10), 0);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_align")]
     pub fn alloc_aligned<T: Element>(&self, len: usize, align: usize) -> Result<Symmetric<T>> {
         if !align.is_power_of_two() || align > MAX_ALIGN {

@@ -25,6 +25,10 @@ impl<T: Element> Symmetric<T> {
     /// stream.launch_builder(&scale).arg(&data).arg(&2.0f32);
     /// # }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](crate::World#common-errors).
     pub fn as_view(&self) -> Result<CudaView<'_, T>> {
         Ok(self.slice_alias()?.as_view())
     }
@@ -48,6 +52,10 @@ impl<T: Element> Symmetric<T> {
     /// drop(view);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](crate::World#common-errors).
     pub fn as_view_mut(&mut self) -> Result<CudaViewMut<'_, T>> {
         self.slice_alias()?;
         let slice = self

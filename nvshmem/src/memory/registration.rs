@@ -24,6 +24,27 @@ impl World {
     ///
     /// Local and blocking. The buffer must be reference-counted, such as a [`Shared`](crate::Shared).
     /// Symmetric memory needs no registration, and neither do transfers with mapped PEs.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::InvalidArgument`] if `buffer` is not reference-counted, belongs to another
+    /// CUDA context, or overlaps a buffer that is registered already. See also the
+    /// [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let inbox = world.alloc::<f32>(1024)?;
+    /// let activations = nvshmem::Shared::new(stream.clone_htod(&[1.0f32; 1024])?);
+    /// let registration = world.register(&activations)?;
+    ///
+    /// inbox.put(&activations, 1 - world.my_pe(), &stream)?; // works across a network too
+    /// world.barrier_all(&stream)?;
+    /// assert_eq!(inbox.to_vec(&stream)?, [1.0; 1024]);
+    /// # Ok(()) }
+    /// ```
     #[doc(
         alias = "nvshmemx_buffer_register",
         alias = "nvshmemx_buffer_unregister"

@@ -101,6 +101,29 @@ impl<T> Symmetric<T> {
     }
 
     /// Another handle, to the elements in `range`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::OutOfRange`](crate::Error::OutOfRange) unless `range` lies within this
+    /// handle's elements.
+    ///
+    /// # Examples
+    ///
+    /// A transfer covers a whole handle, so a slice chooses the part. Here each PE has a slot of
+    /// its own in the inbox of PE 0:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let me = world.my_pe();
+    /// let (outbox, inbox) = (world.alloc::<u32>(2)?, world.alloc::<u32>(2 * world.n_pes())?);
+    /// outbox.copy_from_host(&[me as u32 + 1; 2], &stream)?;
+    ///
+    /// inbox.slice(2 * me..2 * (me + 1))?.put(&outbox, 0, &stream)?;
+    /// world.barrier_all(&stream)?;
+    /// assert_eq!(inbox.to_vec(&stream)?, [[1, 1, 2, 2], [0, 0, 0, 0]][me]);
+    /// # Ok(()) }
+    /// ```
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let Range { start, end } = check_range(range, self.len)?;
@@ -120,6 +143,26 @@ impl<T> Symmetric<T> {
 
     /// The address at which kernels on this GPU can load and store the first element of `pe`.
     /// `None` if that PE's memory is not mapped, or the buffer is empty.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NoSuchPe`](crate::Error::NoSuchPe) if there is no PE `pe`. See also the
+    /// [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// let gradients = world.alloc::<f32>(1024)?;
+    ///
+    /// let pointers: Option<Vec<u64>> =
+    ///     (0..world.n_pes()).map(|pe| gradients.peer_ptr(pe)).collect::<Result<_, _>>()?;
+    /// match pointers {
+    ///     Some(pointers) => { /* launch a kernel that loads from all of them */ }
+    ///     None => { /* a PE is behind a network, so use `Team::reduce` */ }
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_ptr")]
     pub fn peer_ptr(&self, pe: usize) -> Result<Option<CUdeviceptr>> {
         let runtime = self.runtime();
@@ -156,6 +199,23 @@ impl<T: Element> Symmetric<T> {
     /// Copies `src`, of the same length, to this PE's elements after the work on `stream`.
     ///
     /// Blocking, as [`World::synchronize`] is.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`](crate::Error::Length) if the two lengths differ. See also the
+    /// [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let weights = world.alloc::<f32>(3)?;
+    ///
+    /// weights.copy_from_host(&[0.5, -1.0, 2.0], &stream)?;
+    /// world.barrier_all(&stream)?; // after this, other PEs may read them
+    /// # Ok(()) }
+    /// ```
     pub fn copy_from_host(&self, src: &[T], stream: &Arc<CudaStream>) -> Result<()> {
         check_len("copy_from_host", "source", self.len, src.len())?;
         self.copy("copy_from_host", stream, || {
@@ -167,6 +227,28 @@ impl<T: Element> Symmetric<T> {
     /// Copies this PE's elements to `dst`, of the same length, after the work on `stream`.
     ///
     /// Blocking, as [`World::synchronize`] is.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`](crate::Error::Length) if the two lengths differ. See also the
+    /// [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Read the first two elements without allocating:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let statistics = world.alloc::<f32>(16)?;
+    /// # statistics.slice(..2)?.copy_from_host(&[2.5, 0.75], &stream)?;
+    /// // ... a kernel on `stream` writes the loss and the gradients' norm ...
+    ///
+    /// let mut loss_and_norm = [0.0; 2];
+    /// statistics.slice(..2)?.copy_to_host(&mut loss_and_norm, &stream)?;
+    /// # assert_eq!(loss_and_norm, [2.5, 0.75]);
+    /// # Ok(()) }
+    /// ```
     pub fn copy_to_host(&self, dst: &mut [T], stream: &Arc<CudaStream>) -> Result<()> {
         check_len("copy_to_host", "destination", self.len, dst.len())?;
         self.copy("copy_to_host", stream, || {
@@ -179,6 +261,25 @@ impl<T: Element> Symmetric<T> {
     /// This PE's elements after the work on `stream`.
     ///
     /// Blocking, as [`World::synchronize`] is.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Each PE reads its own elements, which may differ from those of the others:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let counts = world.alloc::<u32>(3)?;
+    /// counts.put_value(world.my_pe(), 7, world.my_pe(), &stream)?;
+    /// world.quiet(&stream)?;
+    ///
+    /// assert_eq!(counts.to_vec(&stream)?, [[7, 0, 0], [0, 7, 0]][world.my_pe()]);
+    /// # Ok(()) }
+    /// ```
     pub fn to_vec(&self, stream: &Arc<CudaStream>) -> Result<Vec<T>> {
         let mut values = vec![T::default(); self.len];
         self.copy_to_host(&mut values, stream)?;

@@ -40,6 +40,24 @@ pub struct Signal {
 
 impl Symmetric<u64> {
     /// The element at `index` as a signal. It keeps the memory alive.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::OutOfRange`](crate::Error::OutOfRange) if there is no element `index`.
+    ///
+    /// # Examples
+    ///
+    /// One allocation holds a signal for each micro-batch:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let words = world.alloc::<u64>(8)?;
+    ///
+    /// let arrived: Vec<_> = (0..8).map(|index| words.signal(index)).collect::<Result<_, _>>()?;
+    /// assert_eq!(arrived[7].fetch(&stream)?, 0);
+    /// # Ok(()) }
+    /// ```
     pub fn signal(&self, index: usize) -> Result<Signal> {
         Ok(Signal {
             word: self.slice(index..=index)?,
@@ -52,6 +70,30 @@ impl Signal {
     ///
     /// Stream-ordered. To order it after a put, use [`Symmetric::put_signal`] or a
     /// [fence](crate::World::fence).
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NoSuchPe`](crate::Error::NoSuchPe) if there is no PE `pe`. See also the
+    /// [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Every PE reports to PE 0, which waits until it has counted them all:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::{Compare, SignalOp};
+    ///
+    /// let finished = world.alloc::<u64>(1)?.signal(0)?;
+    ///
+    /// finished.update(SignalOp::Add(1), 0, &stream)?;
+    /// if world.my_pe() == 0 {
+    ///     finished.wait_until(Compare::Eq, world.n_pes() as u64, &stream)?;
+    ///     assert_eq!(finished.fetch(&stream)?, 2);
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmemx_signal_op_on_stream")]
     pub fn update(&self, op: SignalOp, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.word.runtime();
@@ -69,6 +111,31 @@ impl Signal {
     ///
     /// Stream-ordered. Follow it with [`World::synchronize`](crate::World::synchronize) to wait
     /// with a deadline.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS. See also
+    /// the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// A signal that counts the steps needs no reset. Wait for it with `Ge`, since the sender may
+    /// be further on by then:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::{Compare, SignalOp};
+    ///
+    /// let peers_step = world.alloc::<u64>(1)?.signal(0)?;
+    /// for step in 1..=10 {
+    ///     // ... enqueue this step's work on `stream` ...
+    ///     peers_step.update(SignalOp::Add(1), 1 - world.my_pe(), &stream)?;
+    ///     peers_step.wait_until(Compare::Ge, step, &stream)?;
+    /// }
+    /// world.synchronize(&stream)?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmemx_signal_wait_until_on_stream")]
     pub fn wait_until(&self, compare: Compare, value: u64, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.word.runtime();
@@ -92,6 +159,27 @@ impl Signal {
     /// This PE's signal after the work on `stream`.
     ///
     /// Blocking, as [`World::synchronize`](crate::World::synchronize) is.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Look whether another PE has asked to stop, without waiting for it to ask:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let stop = world.alloc::<u64>(1)?.signal(0)?;
+    /// if world.my_pe() == 0 {
+    ///     stop.update(nvshmem::SignalOp::Set(1), 1, &stream)?;
+    /// }
+    /// world.barrier_all(&stream)?;
+    ///
+    /// assert_eq!(stop.fetch(&stream)?, [0, 1][world.my_pe()]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_signal_fetch")]
     pub fn fetch(&self, stream: &Arc<CudaStream>) -> Result<u64> {
         let mut value = [0];
@@ -104,6 +192,32 @@ impl<T: Element> Symmetric<T> {
     /// A [`put`](Symmetric::put) that changes `signal` on `pe` once the data has arrived there.
     ///
     /// Stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Overlap`](crate::Error::Overlap) if `signal` lies among the elements that
+    /// are written. It also fails as [`put`](Symmetric::put) does.
+    ///
+    /// # Examples
+    ///
+    /// The first stage of a pipeline hands its activations to the second, with no barrier:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::{Compare, SignalOp};
+    ///
+    /// let activations = world.alloc::<f32>(1024)?;
+    /// let arrived = world.alloc::<u64>(1)?.signal(0)?;
+    /// if world.my_pe() == 0 {
+    ///     activations.copy_from_host(&[0.5; 1024], &stream)?;
+    ///     activations.put_signal(&activations, &arrived, SignalOp::Set(1), 1, &stream)?;
+    /// } else {
+    ///     arrived.wait_until(Compare::Eq, 1, &stream)?;
+    ///     assert_eq!(activations.to_vec(&stream)?, [0.5; 1024]);
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(
         alias = "nvshmem_put_signal",
         alias = "nvshmemx_putmem_signal_on_stream"
@@ -121,6 +235,34 @@ impl<T: Element> Symmetric<T> {
 
     /// A [`put_nbi`](Symmetric::put_nbi) that changes `signal` on `pe` once the data has arrived
     /// there.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`put_signal`](Symmetric::put_signal) does.
+    ///
+    /// # Examples
+    ///
+    /// Four chunks travel at once, and the signal counts those that have arrived:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::{Compare, SignalOp};
+    ///
+    /// let (outbox, inbox) = (world.alloc::<u32>(4 * 256)?, world.alloc::<u32>(4 * 256)?);
+    /// let chunks = world.alloc::<u64>(1)?.signal(0)?;
+    /// let peer = 1 - world.my_pe();
+    /// outbox.copy_from_host(&[world.my_pe() as u32; 4 * 256], &stream)?;
+    ///
+    /// for start in [0, 256, 512, 768] {
+    ///     let (src, dst) = (outbox.slice(start..start + 256)?, inbox.slice(start..start + 256)?);
+    ///     dst.put_signal_nbi(&src, &chunks, SignalOp::Add(1), peer, &stream)?;
+    /// }
+    /// world.quiet(&stream)?; // later work may reuse `outbox`
+    /// chunks.wait_until(Compare::Eq, 4, &stream)?;
+    /// assert_eq!(inbox.to_vec(&stream)?, [peer as u32; 4 * 256]);
+    /// # Ok(()) }
+    /// ```
     #[doc(
         alias = "nvshmem_put_signal_nbi",
         alias = "nvshmemx_putmem_signal_nbi_on_stream"

@@ -34,6 +34,33 @@ impl<T: Element> Symmetric<T> {
     /// Writes evenly spaced elements of `src` to evenly spaced elements on `pe`.
     ///
     /// Stream-ordered. NVSHMEM offers it only for PEs whose memory is mapped.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::NoSuchPe`] if there is no PE `pe`, and [`Error::NotMapped`] if it is reached over
+    ///   a network.
+    /// - [`Error::InvalidArgument`] if a stride is 0, or spans 2 GiB or more.
+    /// - [`Error::OutOfRange`] if the last element lies outside either buffer.
+    /// - [`Error::Overlap`] if `pe` is this PE, and the two spans overlap.
+    ///
+    /// See also the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Write the second column of a matrix of three rows and two columns:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let matrix = world.alloc::<i32>(3 * 2)?;
+    /// let column = stream.clone_htod(&[7, 8, 9])?;
+    ///
+    /// let strides = nvshmem::Strides { count: 3, src: 1, dst: 2 };
+    /// matrix.slice(1..)?.put_strided(&column, strides, 1 - world.my_pe(), &stream)?;
+    /// world.barrier_all(&stream)?;
+    /// assert_eq!(matrix.to_vec(&stream)?, [0, 7, 0, 8, 0, 9]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_iput")]
     pub fn put_strided(
         &self,
@@ -49,6 +76,29 @@ impl<T: Element> Symmetric<T> {
     /// Reads evenly spaced elements on `pe` into evenly spaced elements of `dst`.
     ///
     /// Stream-ordered. NVSHMEM offers it only for PEs whose memory is mapped.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`put_strided`](Symmetric::put_strided) does.
+    ///
+    /// # Examples
+    ///
+    /// Read the diagonal of the other PE's matrix of three rows and three columns:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let matrix = world.alloc::<i32>(3 * 3)?;
+    /// matrix.copy_from_host(&[1, 2, 3, 4, 5, 6, 7, 8, 9], &stream)?;
+    /// world.barrier_all(&stream)?;
+    ///
+    /// let mut diagonal = stream.alloc_zeros::<i32>(3)?;
+    /// let strides = nvshmem::Strides { count: 3, src: 4, dst: 1 };
+    /// matrix.get_strided(&mut diagonal, strides, 1 - world.my_pe(), &stream)?;
+    /// world.synchronize(&stream)?;
+    /// assert_eq!(stream.clone_dtoh(&diagonal)?, [1, 5, 9]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_iget")]
     pub fn get_strided(
         &self,

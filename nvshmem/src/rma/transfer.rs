@@ -24,6 +24,32 @@ impl<T: Element> Symmetric<T> {
     /// Stream-ordered: later work on `stream` may reuse `src`. The data is known to have arrived
     /// after a [quiet](crate::World::quiet) or a [barrier](crate::World::barrier_all).
     ///
+    /// # Errors
+    ///
+    /// - [`Error::NoSuchPe`](crate::Error::NoSuchPe) if there is no PE `pe`.
+    /// - [`Error::Length`](crate::Error::Length) if the two lengths differ.
+    /// - [`Error::Overlap`](crate::Error::Overlap) if `pe` is this PE, and the two buffers overlap.
+    /// - [`Error::Unregistered`](crate::Error::Unregistered) if `pe` is reached over a network, and
+    ///   the local buffer is neither symmetric nor registered.
+    ///
+    /// See also the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Each PE writes to the inbox of the next:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let (outbox, inbox) = (world.alloc::<f32>(2)?, world.alloc::<f32>(2)?);
+    /// outbox.copy_from_host(&[[1.0, 2.0], [3.0, 4.0]][world.my_pe()], &stream)?;
+    ///
+    /// inbox.put(&outbox, (world.my_pe() + 1) % world.n_pes(), &stream)?;
+    /// world.barrier_all(&stream)?;
+    /// assert_eq!(inbox.to_vec(&stream)?, [[3.0, 4.0], [1.0, 2.0]][world.my_pe()]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// The element types must agree:
     ///
     /// ```no_run
@@ -69,6 +95,28 @@ impl<T: Element> Symmetric<T> {
     ///
     /// Stream-ordered: later work on `stream` sees the data.
     ///
+    /// # Errors
+    ///
+    /// Fails as [`put`](Symmetric::put) does.
+    ///
+    /// # Examples
+    ///
+    /// Look up a row of an embedding table that the other PE holds. That PE makes no call:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let table = world.alloc::<f32>(1000 * 4)?; // 1000 rows of 4 on each PE
+    /// let mut row = world.alloc::<f32>(4)?;
+    /// table.copy_from_host(&[world.my_pe() as f32; 1000 * 4], &stream)?;
+    /// world.barrier_all(&stream)?;
+    ///
+    /// let (owner, index) = (1 - world.my_pe(), 42);
+    /// table.slice(4 * index..4 * (index + 1))?.get(&mut row, owner, &stream)?;
+    /// assert_eq!(row.to_vec(&stream)?, [owner as f32; 4]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// The destination must be writable:
     ///
     /// ```no_run
@@ -113,6 +161,30 @@ impl<T: Element> Symmetric<T> {
     /// Starts a [`put`](Symmetric::put) that later work on `stream` does not wait for, until a
     /// [quiet](crate::World::quiet) or a barrier on that stream.
     ///
+    /// # Errors
+    ///
+    /// Fails as [`put`](Symmetric::put) does.
+    ///
+    /// # Examples
+    ///
+    /// Start a transfer to every PE, and complete them all with one barrier:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let me = world.my_pe();
+    /// let (shard, layer) = (world.alloc::<f32>(2)?, world.alloc::<f32>(2 * world.n_pes())?);
+    /// shard.copy_from_host(&[me as f32; 2], &stream)?;
+    ///
+    /// let own_part = layer.slice(2 * me..2 * (me + 1))?;
+    /// for pe in 0..world.n_pes() {
+    ///     own_part.put_nbi(&shard, pe, &stream)?;
+    /// }
+    /// world.barrier_all(&stream)?;
+    /// assert_eq!(layer.to_vec(&stream)?, [0.0, 0.0, 1.0, 1.0]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// The source must be symmetric, because cudarc could free a slice while the transfer runs:
     ///
     /// ```no_run
@@ -152,6 +224,29 @@ impl<T: Element> Symmetric<T> {
 
     /// Starts a [`get`](Symmetric::get) that later work on `stream` does not wait for, until a
     /// [quiet](crate::World::quiet) or a barrier on that stream.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`put`](Symmetric::put) does.
+    ///
+    /// # Examples
+    ///
+    /// Fetch the next layer's weights while this layer is computed:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let (weights, mut prefetched) = (world.alloc::<f32>(256)?, world.alloc::<f32>(256)?);
+    /// weights.copy_from_host(&[world.my_pe() as f32; 256], &stream)?;
+    /// world.barrier_all(&stream)?;
+    ///
+    /// let owner = 1 - world.my_pe();
+    /// weights.get_nbi(&mut prefetched, owner, &stream)?;
+    /// // ... compute this layer on `stream` ...
+    /// world.quiet(&stream)?;
+    /// assert_eq!(prefetched.to_vec(&stream)?, [owner as f32; 256]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_get_nbi", alias = "nvshmemx_getmem_nbi_on_stream")]
     pub fn get_nbi(&self, dst: &mut Self, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.runtime();
@@ -182,6 +277,30 @@ impl<T: Element> Symmetric<T> {
     /// Writes `value` to the element at `index` on `pe`.
     ///
     /// Stream-ordered, as [`put`](Symmetric::put) is.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::OutOfRange`](crate::Error::OutOfRange) if there is no element `index`, and
+    /// [`Error::NoSuchPe`](crate::Error::NoSuchPe) if there is no PE `pe`. See also the
+    /// [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Tell each expert how many tokens this PE will send it:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let to_send = [[5, 9], [2, 7]][world.my_pe()];
+    /// let to_receive = world.alloc::<u32>(world.n_pes())?;
+    ///
+    /// for (expert, count) in to_send.into_iter().enumerate() {
+    ///     to_receive.put_value(world.my_pe(), count, expert, &stream)?;
+    /// }
+    /// world.barrier_all(&stream)?;
+    /// assert_eq!(to_receive.to_vec(&stream)?, [[5, 2], [9, 7]][world.my_pe()]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_p")]
     pub fn put_value(
         &self,
@@ -221,6 +340,29 @@ impl<T: Element> Symmetric<T> {
     /// Reads the element at `index` on `pe`, after the work on `stream`.
     ///
     /// Blocking, as [`World::synchronize`](crate::World::synchronize) is.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::OutOfRange`](crate::Error::OutOfRange) if there is no element `index`, and
+    /// [`Error::NoSuchPe`](crate::Error::NoSuchPe) if there is no PE `pe`. See also the
+    /// [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Every PE reads the learning rate that PE 0 has chosen:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let learning_rate = world.alloc::<f32>(1)?;
+    /// if world.my_pe() == 0 {
+    ///     learning_rate.copy_from_host(&[3e-4], &stream)?;
+    /// }
+    /// world.barrier_all(&stream)?;
+    ///
+    /// assert_eq!(learning_rate.get_value(0, 0, &stream)?, 3e-4);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_g")]
     pub fn get_value(&self, index: usize, pe: usize, stream: &Arc<CudaStream>) -> Result<T> {
         let runtime = self.runtime();

@@ -71,6 +71,28 @@ impl<T: Waitable> Symmetric<T> {
     ///
     /// Stream-ordered. Follow it with [`World::synchronize`](crate::World::synchronize) to wait
     /// with a deadline.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS. See also
+    /// the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// PE 0 has a flag for each PE, and waits until all are raised:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let flags = world.alloc::<u32>(world.n_pes())?;
+    ///
+    /// flags.put_value(world.my_pe(), 1, 0, &stream)?;
+    /// if world.my_pe() == 0 {
+    ///     flags.wait_until(nvshmem::Compare::Ne, 0, &stream)?;
+    ///     assert_eq!(flags.to_vec(&stream)?, [1, 1]);
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_wait_until", alias = "nvshmem_wait_until_all")]
     pub fn wait_until(&self, compare: Compare, value: T, stream: &Arc<CudaStream>) -> Result<()> {
         self.runtime().enter(stream)?;
@@ -78,6 +100,33 @@ impl<T: Waitable> Symmetric<T> {
     }
 
     /// Like [`wait_until`](Symmetric::wait_until), with a value of its own for each element.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`](crate::Error::Length) unless there is one value for each element,
+    /// and [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS. See also the
+    /// [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// PE 0 waits until it has counted 3 messages of its own, and 5 of PE 1:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let counters = world.alloc::<u64>(world.n_pes())?;
+    /// let own_counter = counters.signal(world.my_pe())?;
+    /// for _ in 0..[3, 5][world.my_pe()] {
+    ///     own_counter.update(nvshmem::SignalOp::Add(1), 0, &stream)?;
+    /// }
+    ///
+    /// if world.my_pe() == 0 {
+    ///     let expected = stream.clone_htod(&[3u64, 5])?;
+    ///     counters.wait_until_each(nvshmem::Compare::Ge, &expected, &stream)?;
+    ///     assert_eq!(counters.to_vec(&stream)?, [3, 5]);
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_wait_until_all_vector")]
     pub fn wait_until_each(
         &self,

@@ -19,6 +19,28 @@ use crate::{Error, Options, Result};
 ///
 /// A world can be used from any thread. All PEs must make a team's collective calls in the same
 /// order and with matching arguments; `GPUCOMM_CHECK=1` verifies that.
+///
+/// # Common errors
+///
+/// Most calls on a world, and on the buffers, teams and modules that are made from it, can return
+/// these errors. The `# Errors` section of each method lists what that method adds.
+///
+/// - [`Error::Job`] if a PE has failed, a deadline has passed, the PEs were found to make different
+///   calls, or this process is the child of a `fork`. [`Error::culprit`] gives the rank at fault.
+/// - [`Error::Call`] if NVSHMEM returns an error, and [`Error::Cuda`] if the CUDA driver does.
+/// - [`Error::Library`] if the loaded NVSHMEM lacks the function.
+///
+/// A call that takes a stream can also return these. It has then enqueued nothing, and the world
+/// stays usable.
+///
+/// - [`Error::WrongDevice`] if the stream belongs to another CUDA context than the world, and
+///   [`Error::Buffer`] if a local buffer does.
+/// - [`Error::Capturing`] if the stream is being captured into a CUDA graph.
+///
+/// # About the examples
+///
+/// In the examples of this crate, `world` is a world of two PEs, and `stream` is a stream of its
+/// [context](World::context). Both PEs run the code that is shown.
 #[derive(Clone)]
 pub struct World {
     pub(crate) runtime: Arc<Runtime>,
@@ -28,12 +50,53 @@ impl World {
     /// Starts NVSHMEM on the job's device, with each rank as the PE of that number.
     ///
     /// Collective and blocking. If one PE cannot start, all of them get an error.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Library`] if NVSHMEM cannot be found or loaded.
+    /// - [`Error::Job`] if there is no GPU, a rank has failed, or the deadline passes.
+    /// - [`Error::AlreadyInitialized`] if this process still has a world, or its last one has
+    ///   failed.
+    /// - [`Error::Setting`] if a variable or an option has a value that NVSHMEM cannot work with,
+    ///   and [`Error::Mismatch`] if the PEs' settings differ.
+    /// - [`Error::Bootstrap`] if the plugin or the launcher that the bootstrap needs is missing,
+    ///   and [`Error::WrongIdentity`] if the bootstrap numbers the PEs differently from the job.
+    /// - [`Error::Call`], [`Error::NotInitialized`] or [`Error::Cuda`] if NVSHMEM or the driver
+    ///   fails during the start.
+    /// - [`Error::Peer`] if another PE has met one of these errors.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// let job = nvshmem::Job::from_env()?;
+    ///
+    /// let world = nvshmem::World::init(&job)?;
+    /// assert_eq!((world.my_pe(), world.n_pes()), (job.rank(), job.size()));
+    /// let stream = world.context().new_stream()?;
+    /// # Ok::<(), nvshmem::Error>(())
+    /// ```
     #[doc(alias = "nvshmem_init", alias = "nvshmemx_hostlib_init_attr")]
     pub fn init(job: &Job) -> Result<Self> {
         Self::init_with(job, &Options::default())
     }
 
     /// Like [`World::init`], with options that must be the same on all PEs.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Setting`] if an earlier world of this process had another transport,
+    /// interface or bootstrap. It also fails as [`init`](World::init) does.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(job: &nvshmem::Job) -> nvshmem::Result<()> {
+    /// use nvshmem::{Error, Options, World};
+    ///
+    /// let world = World::init_with(&job, &Options::new().heap_size(64 << 20))?;
+    /// assert!(matches!(world.alloc::<u8>(128 << 20), Err(Error::HeapFull { .. })));
+    /// # Ok(()) }
+    /// ```
     pub fn init_with(job: &Job, options: &Options) -> Result<Self> {
         let runtime = Arc::new(init::init(job, options)?);
         Ok(Self { runtime })
@@ -42,8 +105,24 @@ impl World {
     /// Finalizes NVSHMEM as the last drop would, but waits for the other PEs until the job's
     /// deadline, and reports how that went. If all PEs call it, the heap is free when it returns.
     ///
-    /// Collective and blocking. Fails if another handle, buffer, team or module is still alive;
-    /// the last of those then finalizes.
+    /// Collective and blocking.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::InvalidArgument`] if another handle, buffer, team or module is still alive;
+    /// the last of those then finalizes. See also the [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: nvshmem::World) -> nvshmem::Result<()> {
+    /// let gradients = world.alloc::<f32>(1 << 20)?;
+    /// // ... train ...
+    ///
+    /// drop(gradients); // it would keep the world alive
+    /// world.finalize()?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_finalize", alias = "nvshmemx_hostlib_finalize")]
     pub fn finalize(self) -> Result<()> {
         if gpucomm_bootstrap::backend::forked() {
@@ -93,6 +172,25 @@ impl World {
     /// Completes this PE's earlier transfers on `stream`, the non-blocking ones included.
     ///
     /// Stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Finish a non-blocking put before its source is overwritten:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let (mut outbox, inbox) = (world.alloc::<f32>(1024)?, world.alloc::<f32>(1024)?);
+    /// inbox.put_nbi(&outbox, 1 - world.my_pe(), &stream)?;
+    ///
+    /// world.quiet(&stream)?;
+    /// stream.memset_zeros(&mut outbox)?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_quiet", alias = "nvshmemx_quiet_on_stream")]
     pub fn quiet(&self, stream: &Arc<CudaStream>) -> Result<()> {
         self.runtime.enter(stream)?;
@@ -106,6 +204,33 @@ impl World {
     ///
     /// Stream-ordered. NVSHMEM's own fence does not cover streams, so this costs a
     /// [`quiet`](World::quiet).
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// Send two buffers, and then one signal that cannot overtake them:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::{Compare, SignalOp};
+    ///
+    /// # let (own_keys, own_values) = (world.alloc::<f32>(64)?, world.alloc::<f32>(64)?);
+    /// let (keys, values) = (world.alloc::<f32>(64)?, world.alloc::<f32>(64)?);
+    /// let arrived = world.alloc::<u64>(1)?.signal(0)?;
+    /// let peer = 1 - world.my_pe();
+    ///
+    /// keys.put(&own_keys, peer, &stream)?;
+    /// values.put(&own_values, peer, &stream)?;
+    /// world.fence(&stream)?;
+    /// arrived.update(SignalOp::Set(1), peer, &stream)?;
+    ///
+    /// arrived.wait_until(Compare::Eq, 1, &stream)?; // later work sees both of the peer's puts
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_fence")]
     pub fn fence(&self, stream: &Arc<CudaStream>) -> Result<()> {
         self.quiet(stream)
@@ -115,6 +240,25 @@ impl World {
     ///
     /// Unlike cudarc's own `synchronize`, it returns an error when a PE fails or the job's deadline
     /// passes. If the GPU is then stuck waiting for that PE, the process ends two seconds later.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Job`] in those two cases. See also the
+    /// [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// A barrier only holds the stream, so the host waits for the stream before it goes on:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// # let read_checkpoint = || {};
+    /// world.barrier_all(&stream)?;
+    /// world.synchronize(&stream)?; // every PE has now reached the barrier
+    /// read_checkpoint();
+    /// # Ok(()) }
+    /// ```
     pub fn synchronize(&self, stream: &Arc<CudaStream>) -> Result<()> {
         self.runtime.synchronize("synchronize", stream)
     }

@@ -20,6 +20,28 @@ impl Team {
     /// Copies `src` on member `root` to `dst`, of the same length, on every member.
     ///
     /// Collective and stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NoSuchPe`] if there is no member `root`, and [`Error::Length`] if the two
+    /// lengths differ. See also the [errors of collectives](Team#errors-of-collectives).
+    ///
+    /// # Examples
+    ///
+    /// The root receives the data too:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let (loaded, mut tokens) = (world.alloc::<u32>(3)?, world.alloc::<u32>(3)?);
+    /// if world.my_pe() == 0 {
+    ///     loaded.copy_from_host(&[17, 4, 256], &stream)?;
+    /// }
+    ///
+    /// world.team().broadcast(&loaded, &mut tokens, 0, &stream)?;
+    /// assert_eq!(tokens.to_vec(&stream)?, [17, 4, 256]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_broadcast", alias = "nvshmemx_broadcastmem_on_stream")]
     pub fn broadcast<T: Element>(
         &self,
@@ -35,6 +57,26 @@ impl Team {
     /// Copies `buffer` on member `root` to `buffer` on every other member.
     ///
     /// Collective and stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NoSuchPe`] if there is no member `root`. See also the
+    /// [errors of collectives](Team#errors-of-collectives).
+    ///
+    /// # Examples
+    ///
+    /// Start all replicas from the weights of member 0:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let mut weights = world.alloc::<f32>(2)?;
+    /// weights.copy_from_host(&[[0.5, -0.25], [0.75, 0.125]][world.my_pe()], &stream)?;
+    ///
+    /// world.team().broadcast_in_place(&mut weights, 0, &stream)?;
+    /// assert_eq!(weights.to_vec(&stream)?, [0.5, -0.25]);
+    /// # Ok(()) }
+    /// ```
     pub fn broadcast_in_place<T: Element>(
         &self,
         buffer: &mut Symmetric<T>,
@@ -76,6 +118,27 @@ impl Team {
     /// long as all of them together.
     ///
     /// Collective and stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`] if `dst` has any other length. See also the
+    /// [errors of collectives](Team#errors-of-collectives).
+    ///
+    /// # Examples
+    ///
+    /// Put a layer together from its shards before the forward pass:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let team = world.team();
+    /// let (shard, mut layer) = (world.alloc::<f32>(2)?, world.alloc::<f32>(2 * team.n_pes())?);
+    /// shard.copy_from_host(&[[1.0, 2.0], [3.0, 4.0]][team.my_pe()], &stream)?;
+    ///
+    /// team.collect(&shard, &mut layer, &stream)?;
+    /// assert_eq!(layer.to_vec(&stream)?, [1.0, 2.0, 3.0, 4.0]);
+    /// # Ok(()) }
+    /// ```
     #[doc(
         alias = "nvshmem_fcollect",
         alias = "nvshmemx_fcollectmem_on_stream",
@@ -128,6 +191,27 @@ impl Team {
     /// have the same length, and hold one equal block for each member.
     ///
     /// Collective and stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`] if the two lengths differ, or are no multiple of the number of
+    /// members. See also the [errors of collectives](Team#errors-of-collectives).
+    ///
+    /// # Examples
+    ///
+    /// Each member has two tokens for each expert, its own included:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let team = world.team();
+    /// let (tokens, mut routed) = (world.alloc::<u32>(4)?, world.alloc::<u32>(4)?);
+    /// tokens.copy_from_host(&[[1, 2, 3, 4], [5, 6, 7, 8]][team.my_pe()], &stream)?;
+    ///
+    /// team.all_to_all(&tokens, &mut routed, &stream)?;
+    /// assert_eq!(routed.to_vec(&stream)?, [[1, 2, 5, 6], [3, 4, 7, 8]][team.my_pe()]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_alltoall", alias = "nvshmemx_alltoallmem_on_stream")]
     pub fn all_to_all<T: Element>(
         &self,

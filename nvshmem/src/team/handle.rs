@@ -17,6 +17,16 @@ use crate::{Result, Symmetric, World};
 /// later split or [`World::reclaim`], once all its members have dropped it.
 ///
 /// A team's collectives run in the order of the calls, even on different streams.
+///
+/// # Errors of collectives
+///
+/// Besides the [common errors](World#common-errors), each collective that moves data can return
+/// these. It has then enqueued nothing, and the team stays usable.
+///
+/// - [`Error::Overlap`](crate::Error::Overlap) if the source and the destination overlap.
+/// - [`Error::InvalidArgument`](crate::Error::InvalidArgument) if a buffer holds 2 GiB or more, or
+///   the loaded NVSHMEM lacks the reduction.
+/// - [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS.
 #[derive(Clone)]
 pub struct Team {
     // Declared first, so that it leaves before the world can finalize.
@@ -50,6 +60,26 @@ impl Team {
     }
 
     /// The number that member `pe` has in `other`, or `None` if it is not in that team.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NoSuchPe`](crate::Error::NoSuchPe) if this team has no member `pe`.
+    ///
+    /// # Examples
+    ///
+    /// Transfers take the world's numbers, so translate a member's number before you put to it:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// let (row, column) = world.team().split_2d(2)?;
+    ///
+    /// let first_in_row = row.translate_pe(0, &world.team())?;
+    /// assert_eq!(first_in_row, Some(world.my_pe() / 2 * 2));
+    ///
+    /// let neighbour = 1 - row.my_pe();
+    /// assert_eq!(row.translate_pe(neighbour, &column)?, None);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_team_translate_pe")]
     pub fn translate_pe(&self, pe: usize, other: &Team) -> Result<Option<usize>> {
         check_pe(pe, self.n_pes())?;
@@ -71,6 +101,10 @@ impl Team {
 
     /// The address at which a kernel's `multimem` instructions reach `buffer` on all members.
     /// `None` without NVLink multicast, or if the buffer is empty.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](World#common-errors).
     #[doc(alias = "nvshmemx_mc_ptr")]
     pub fn multicast_ptr<T>(&self, buffer: &Symmetric<T>) -> Result<Option<CUdeviceptr>> {
         let runtime = self.runtime();
@@ -92,24 +126,64 @@ impl Team {
 
 impl World {
     /// The team of all PEs.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// let team = world.team();
+    /// assert_eq!(team.my_pe(), world.my_pe());
+    /// assert_eq!(team.members(), [0, 1]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "NVSHMEM_TEAM_WORLD")]
     pub fn team(&self) -> Team {
         Team::new(self, self.runtime.world().clone())
     }
 
     /// The team of the PEs that can map each other's memory.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS.
     #[doc(alias = "NVSHMEM_TEAM_SHARED")]
     pub fn shared_team(&self) -> Result<Team> {
         self.predefined("shared_team", team_state::SHARED)
     }
 
     /// The team of the PEs on this host.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS.
+    ///
+    /// # Examples
+    ///
+    /// Sum within each host first, and then across the hosts:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// use nvshmem::Sum;
+    ///
+    /// let (mut gradients, mut partial) = (world.alloc::<f32>(256)?, world.alloc::<f32>(256)?);
+    /// gradients.copy_from_host(&[1.0; 256], &stream)?;
+    ///
+    /// world.node_team()?.reduce(&gradients, &mut partial, Sum, &stream)?;
+    /// world.cross_node_team()?.reduce(&partial, &mut gradients, Sum, &stream)?;
+    /// assert_eq!(gradients.to_vec(&stream)?, [2.0; 256]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "NVSHMEMX_TEAM_NODE")]
     pub fn node_team(&self) -> Result<Team> {
         self.predefined("node_team", team_state::NODE)
     }
 
     /// The team of the PEs that have the same number in their node's team, one on each host.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS.
     #[doc(alias = "NVSHMEMX_TEAM_SAME_MYPE_NODE")]
     pub fn cross_node_team(&self) -> Result<Team> {
         self.predefined("cross_node_team", team_state::SAME_MYPE_NODE)

@@ -10,6 +10,23 @@ impl World {
     ///
     /// Collective and blocking. Allocations and splits do this anyway, and the heap never gives
     /// memory back to the GPU before the world ends.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// let activations = world.alloc::<f32>(1 << 20)?;
+    /// let (row, column) = world.team().split_2d(2)?;
+    /// // ... run the evaluation ...
+    ///
+    /// drop((activations, row, column)); // this frees nothing yet
+    /// world.reclaim()?;
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_free", alias = "nvshmem_team_destroy")]
     pub fn reclaim(&self) -> Result<()> {
         self.runtime.allocate(0, MIN_ALIGN)?;

@@ -22,6 +22,26 @@ impl Team {
     /// member.
     ///
     /// Collective and stream-ordered.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`](crate::Error::Length) if the two lengths differ. See also the
+    /// [errors of collectives](Team#errors-of-collectives).
+    ///
+    /// # Examples
+    ///
+    /// Every member gets the result, as in NCCL's all-reduce:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let (gradients, mut summed) = (world.alloc::<f32>(2)?, world.alloc::<f32>(2)?);
+    /// gradients.copy_from_host(&[[1.0, 2.0], [10.0, 20.0]][world.my_pe()], &stream)?;
+    ///
+    /// world.team().reduce(&gradients, &mut summed, nvshmem::Sum, &stream)?;
+    /// assert_eq!(summed.to_vec(&stream)?, [11.0, 22.0]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_reduce", alias = "all_reduce")]
     pub fn reduce<T: Element, Op: Operator<T>>(
         &self,
@@ -48,6 +68,28 @@ impl Team {
     ///
     /// Collective and stream-ordered. A source above half of `NVSHMEM_REDUCE_SCRATCH_SIZE`
     /// (256 KiB by default) costs as much as reducing all of it.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Length`](crate::Error::Length) unless `src` is [`n_pes`](Team::n_pes) times
+    /// as long as `dst`. See also the [errors of collectives](Team#errors-of-collectives).
+    ///
+    /// # Examples
+    ///
+    /// In sharded training, each member keeps the summed gradients of its own parameters:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # let stream = world.context().new_stream()?;
+    /// let team = world.team();
+    /// let gradients = world.alloc::<f32>(4)?;
+    /// let mut shard = world.alloc::<f32>(gradients.len() / team.n_pes())?;
+    /// gradients.copy_from_host(&[1.0, 2.0, 3.0, 4.0], &stream)?;
+    ///
+    /// team.reduce_scatter(&gradients, &mut shard, nvshmem::Sum, &stream)?;
+    /// assert_eq!(shard.to_vec(&stream)?, [[2.0, 4.0], [6.0, 8.0]][team.my_pe()]);
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_reducescatter")]
     pub fn reduce_scatter<T: Element, Op: Operator<T>>(
         &self,

@@ -56,6 +56,28 @@ impl Team {
     /// `None`.
     ///
     /// Collective over this team, and blocking: it waits for all work on the GPU.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::InvalidArgument`] if `stride` or `size` is 0, or the last member does not exist.
+    /// - [`Error::Mismatch`] if the members give different arguments.
+    /// - [`Error::TooManyTeams`] if NVSHMEM has no room for another team.
+    /// - [`Error::NeedsMps`] if PEs share a GPU without MPS.
+    ///
+    /// See also the [common errors](crate::World#common-errors).
+    ///
+    /// # Examples
+    ///
+    /// All PEs make the call, and those with odd numbers get a team:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// match world.team().split_strided(1, 2, world.n_pes() / 2)? {
+    ///     Some(odd) => assert_eq!(odd.my_pe(), world.my_pe() / 2),
+    ///     None => assert_eq!(world.my_pe() % 2, 0),
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_team_split_strided")]
     pub fn split_strided(&self, start: usize, stride: usize, size: usize) -> Result<Option<Team>> {
         let (part, n_pes) = (
@@ -86,6 +108,25 @@ impl Team {
     /// column. The last row may be short.
     ///
     /// Collective over this team, and blocking: it waits for all work on the GPU.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::InvalidArgument`] if `width` is 0. It also fails as
+    /// [`split_strided`](Team::split_strided) does, and needs room for two teams.
+    ///
+    /// # Examples
+    ///
+    /// Lay the PEs out as a mesh, with tensor parallelism in rows of two and data parallelism in
+    /// the columns:
+    ///
+    /// ```no_run
+    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// let (tensor, data) = world.team().split_2d(2)?;
+    ///
+    /// assert_eq!((tensor.my_pe(), tensor.n_pes()), (world.my_pe() % 2, 2));
+    /// assert_eq!((data.my_pe(), data.n_pes()), (world.my_pe() / 2, world.n_pes() / 2));
+    /// # Ok(()) }
+    /// ```
     #[doc(alias = "nvshmem_team_split_2d")]
     pub fn split_2d(&self, width: usize) -> Result<(Team, Team)> {
         if width == 0 {
