@@ -9,7 +9,7 @@ use clap::{Parser, Subcommand};
 #[command(
     name = "gpucomm",
     version,
-    after_help = "Exit status: 0 for success or warnings, 1 for a failed check, 2 for wrong usage or unreadable input."
+    after_help = crate::status::HELP
 )]
 struct Cli {
     #[command(subcommand)]

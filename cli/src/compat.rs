@@ -110,11 +110,8 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     if args.json {
         let entry = |f: &Finding| json!({"status": f.status.to_string(), "detail": f.detail, "fix": f.fix, "source": f.source});
         let findings: Vec<_> = findings.iter().map(entry).collect();
-        writeln!(
-            out,
-            "{:#}",
-            json!({"status": status.to_string(), "findings": findings})
-        )?;
+        let answer = json!({"status": status.to_string(), "findings": findings});
+        writeln!(out, "{answer:#}")?;
     } else {
         let verdict = match status {
             Status::Ok => "nothing is known against this combination",
@@ -123,22 +120,14 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         };
         writeln!(out, "{status}: {verdict}")?;
         for finding in &findings {
-            writeln!(
-                out,
-                "  {:4}  {} ({})",
-                finding.status, finding.detail, finding.source
-            )?;
-            finding
-                .fix
-                .iter()
-                .try_for_each(|fix| writeln!(out, "        {fix}"))?;
+            let (detail, source) = (&finding.detail, &finding.source);
+            writeln!(out, "  {:4}  {detail} ({source})", finding.status)?;
+            if let Some(fix) = &finding.fix {
+                writeln!(out, "        {fix}")?;
+            }
         }
     }
-    Ok(if status == Status::Fail {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    Ok(crate::status::of(status != Status::Fail))
 }
 
 /// Judges the libraries with `--cuda`, and each that names a CUDA of its own with that one too.
@@ -156,13 +145,8 @@ fn judge(args: &Args) -> Vec<Finding> {
         };
         together = together.library(component, version);
         if cuda.is_some() {
-            apart.extend(
-                machine
-                    .clone()
-                    .library(component, version)
-                    .cuda(cuda)
-                    .judge(),
-            );
+            let alone = machine.clone().library(component, version).cuda(cuda);
+            apart.extend(alone.judge());
         }
     }
     let mut findings = together.judge();

@@ -58,11 +58,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     } else {
         print(&mut out, &report, capabilities.as_deref())?;
     }
-    if let Err(error) = &report.chosen {
-        eprintln!("gpucomm: {error}");
-        return Ok(ExitCode::FAILURE);
-    }
-    Ok(ExitCode::SUCCESS)
+    Ok(report
+        .chosen
+        .map_or_else(crate::status::failure, |_| ExitCode::SUCCESS))
 }
 
 fn print(
@@ -71,19 +69,13 @@ fn print(
     capabilities: Option<&[Capability]>,
 ) -> io::Result<()> {
     if let Ok(install) = &report.chosen {
-        let headers = install
-            .include
-            .as_ref()
-            .map(|include| include.dir.display().to_string());
+        let headers = match &install.include {
+            Some(include) => include.dir.display().to_string(),
+            None => "none; the checked-in declarations serve".into(),
+        };
         writeln!(out, "{}", title(install))?;
         writeln!(out, "  library  {}", install.library.display())?;
-        writeln!(
-            out,
-            "  headers  {}",
-            headers
-                .as_deref()
-                .unwrap_or("none; the checked-in declarations serve")
-        )?;
+        writeln!(out, "  headers  {headers}")?;
         writeln!(out, "  why      {}", install.reason)?;
         for warning in warnings(install) {
             writeln!(out, "  warning  {warning}")?;
@@ -91,74 +83,50 @@ fn print(
     }
     if let Some(capabilities) = capabilities {
         writeln!(out, "\nOptional parts:")?;
-        for Capability {
-            name,
-            enabled,
-            missing,
-            ..
-        } in capabilities
-        {
-            match (enabled, missing.is_empty()) {
-                (false, _) => writeln!(out, "  {name:20} not built")?,
-                (true, true) => writeln!(out, "  {name:20} ready")?,
-                (true, false) => writeln!(
-                    out,
-                    "  {name:20} built, but the loader finds no {}",
-                    missing.join(", ")
-                )?,
-            }
+        for part in capabilities {
+            let state = match &part.missing[..] {
+                _ if !part.enabled => "not built".into(),
+                [] => "ready".into(),
+                missing => format!("built, but the loader finds no {}", missing.join(", ")),
+            };
+            writeln!(out, "  {:20} {state}", part.name)?;
         }
     }
     if !report.others.is_empty() {
         writeln!(out, "\nNot used:")?;
     }
     for other in &report.others {
-        writeln!(
-            out,
-            "  {}, from {}\n    {}\n    {}",
-            title(other),
-            other.origin,
-            other.library.display(),
-            other.reason
-        )?;
+        writeln!(out, "  {}, from {}", title(other), other.origin)?;
+        writeln!(out, "    {}", other.library.display())?;
+        writeln!(out, "    {}", other.reason)?;
     }
     Ok(())
 }
 
 /// Such as `NCCL 2.28.9 for CUDA 13`.
 pub(crate) fn title(install: &Install) -> String {
-    let version = install
-        .version
-        .map_or("of unknown version".to_owned(), |version| {
-            version.to_string()
-        });
-    let cuda = install.cuda.map(|cuda| format!(" for CUDA {}", cuda.major));
-    format!(
-        "{} {version}{}",
-        install.component,
-        cuda.unwrap_or_default()
-    )
+    let mut title = match install.version {
+        Some(version) => format!("{} {version}", install.component),
+        None => format!("{} of unknown version", install.component),
+    };
+    title.extend(install.cuda.map(|cuda| format!(" for CUDA {}", cuda.major)));
+    title
 }
 
 fn warnings(install: &Install) -> Vec<String> {
-    let mismatch = install
-        .header_mismatch()
-        .map(|headers| format!("the headers are from {headers}; the library counts"));
-    let clash = (install.wheels.len() > 1).then(|| {
-        format!(
-            "{} have overwritten each other",
-            install.wheels.join(" and ")
-        )
-    });
-    let findings = install
-        .findings
-        .iter()
-        .filter(|finding| finding.status != Status::Ok);
-    mismatch
-        .into_iter()
-        .chain(clash)
-        .chain(findings.map(ToString::to_string))
-        .collect()
+    let mut warnings = Vec::new();
+    if let Some(headers) = install.header_mismatch() {
+        warnings.push(format!(
+            "the headers are from {headers}; the library counts"
+        ));
+    }
+    if install.wheels.len() > 1 {
+        let wheels = install.wheels.join(" and ");
+        warnings.push(format!("{wheels} have overwritten each other"));
+    }
+    let problems = install.findings.iter().filter(|it| it.status != Status::Ok);
+    warnings.extend(problems.map(ToString::to_string));
+    warnings
 }
 
 fn to_json(report: &Report, capabilities: Option<&[Capability]>) -> Value {

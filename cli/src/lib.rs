@@ -9,6 +9,7 @@ mod install;
 mod job;
 mod machine;
 mod run;
+mod status;
 mod terminal;
 mod topo;
 

@@ -40,16 +40,10 @@ impl Bench {
             true => nvshmem_sys::load().err(),
             false => nccl_sys::load().err(),
         };
-        let errors = self.job.all_gather(
-            load_error
-                .map_or(String::new(), |it| it.to_string())
-                .as_bytes(),
-        )?;
-        if let Some(error) = errors.iter().find(|error| !error.is_empty()) {
-            return Ok(String::from_utf8_lossy(error)
-                .lines()
-                .next()
-                .map(str::to_owned));
+        let load_error = load_error.map(|it| format!("{it}\n")).unwrap_or_default();
+        let errors = self.job.all_gather(load_error.as_bytes())?.concat();
+        if let Some(line) = String::from_utf8_lossy(&errors).lines().next() {
+            return Ok(Some(line.to_owned()));
         }
         if !operation.uses_nvshmem() {
             if self.comm.is_none() {
@@ -116,10 +110,8 @@ impl Bench {
     ) -> Result<(f64, Vec<f32>)> {
         let comm = self.comm.as_ref().context("NCCL has not been started")?;
         let (rank, ranks) = (comm.rank(), comm.size());
-        let (src, mut dst) = (
-            self.stream.clone_htod(src)?,
-            self.stream.alloc_zeros(dst_len)?,
-        );
+        let src = self.stream.clone_htod(src)?;
+        let mut dst = self.stream.alloc_zeros(dst_len)?;
         let call = || {
             let (src, dst) = (&src, &mut dst);
             Ok(match operation {
@@ -151,11 +143,8 @@ impl Bench {
             .world
             .as_ref()
             .context("NVSHMEM has not been started")?;
-        let (stream, team, next) = (
-            &self.stream,
-            world.team(),
-            (world.my_pe() + 1) % world.n_pes(),
-        );
+        let (stream, team) = (&self.stream, world.team());
+        let next = (world.my_pe() + 1) % world.n_pes();
         let (src, mut dst) = (world.alloc(values.len())?, world.alloc(dst_len)?);
         src.copy_from_host(values, stream)?;
         world.barrier_all(stream)?;

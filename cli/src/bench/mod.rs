@@ -4,14 +4,17 @@ mod measure;
 mod operation;
 
 use std::process::ExitCode;
+use std::{fmt, iter};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 use gpucomm_bootstrap::Job;
+use itertools::Itertools;
 use serde::Serialize;
 
-use measure::Bench;
-use operation::Operation;
+use self::measure::Bench;
+use self::operation::Operation;
+use crate::status;
 
 /// Time collectives, put and get, under any launcher, and check their results
 ///
@@ -42,7 +45,14 @@ pub(crate) struct Args {
     json: bool,
 }
 
-#[derive(Default, Serialize)]
+impl Args {
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        let next = |size: &usize| size.checked_mul(self.factor as usize);
+        iter::successors(Some(self.min_bytes), next).take_while(|&size| size <= self.max_bytes)
+    }
+}
+
+#[derive(Serialize)]
 struct Report {
     ranks: usize,
     simulated: bool,
@@ -61,6 +71,18 @@ struct Row {
     wrong: u64,
 }
 
+const HEADER: &str =
+    "# operation                 size (B)    time (us)  algbw (GB/s)  busbw (GB/s)   wrong";
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [time, algbw, busbw] = [self.time_us, self.algbw_gb_s, self.busbw_gb_s]
+            .map(|figure| figure.map_or("-".into(), |figure| format!("{figure:.2}")));
+        write!(f, "{:<24}{:>12}", self.operation, self.bytes)?;
+        write!(f, "{time:>13}{algbw:>14}{busbw:>14}{:>8}", self.wrong)
+    }
+}
+
 #[derive(Serialize)]
 struct Skipped {
     operation: Operation,
@@ -72,113 +94,70 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         args.min_bytes <= args.max_bytes,
         "--min-bytes is above --max-bytes; swap them"
     );
-    let is_right = sweep(&args).unwrap_or_else(|error| {
-        eprintln!("gpucomm: {error:#}");
-        false
-    });
-    Ok(if is_right {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(sweep(&args).map_or_else(status::failure, status::of))
 }
 
 /// Returns whether every result was right.
 fn sweep(args: &Args) -> Result<bool> {
     let job = Job::from_env()?;
-    let (ranks, prints) = (job.size(), job.rank() == 0 && !args.json);
+    let ranks = job.size();
     let simulated = std::env::var_os("GPUCOMM_SIMULATED").is_some();
-    let mut report = Report {
-        ranks,
-        simulated,
-        ..Report::default()
+    let show = |line: &dyn fmt::Display| {
+        if job.rank() == 0 && !args.json {
+            println!("{line}");
+        }
     };
     let mut bench = Bench::new(&job, args.warmup, args.iterations)?;
-    if prints {
-        println!(
-            "# {ranks} ranks{}",
-            if simulated {
-                ", simulated: no figures"
-            } else {
-                ""
-            }
-        );
-        print_row([
-            "# operation",
-            "size (B)",
-            "time (us)",
-            "algbw (GB/s)",
-            "busbw (GB/s)",
-            "wrong",
-        ]);
-    }
-    let chosen = if args.operations.is_empty() {
-        Operation::value_variants()
-    } else {
-        &args.operations
+    let caveat = simulated.then_some(", simulated: no figures");
+    show(&format!("# {ranks} ranks{}", caveat.unwrap_or_default()));
+    show(&HEADER);
+
+    let chosen = match &args.operations[..] {
+        [] => Operation::value_variants(),
+        chosen => chosen,
     };
+    let (mut results, mut skipped) = (Vec::new(), Vec::new());
     for &operation in chosen {
         if let Some(reason) = bench.prepare(operation)? {
             ensure!(
                 args.operations.is_empty(),
                 "cannot run {operation}: {reason}"
             );
-            if prints {
-                println!("# {operation} skipped: {reason}");
-            }
-            report.skipped.push(Skipped { operation, reason });
+            show(&format!("# {operation} skipped: {reason}"));
+            skipped.push(Skipped { operation, reason });
             continue;
         }
-        let sizes = std::iter::successors(Some(args.min_bytes), |size| {
-            size.checked_mul(args.factor as usize)
-        });
-        let mut parts: Vec<_> = sizes
-            .take_while(|&size| size <= args.max_bytes)
-            .map(|size| operation.part(size, ranks))
-            .collect();
-        parts.dedup();
-        for part in parts {
+        for part in args.sizes().map(|size| operation.part(size, ranks)).dedup() {
             let bytes = operation.bytes(part, ranks);
             let (seconds, wrong) = bench
                 .measure(operation, part)
                 .with_context(|| format!("{operation} of {bytes} bytes"))?;
             let seconds = (!simulated).then_some(seconds);
             let algbw_gb_s = seconds.map(|seconds| bytes as f64 / seconds / 1e9);
-            let busbw_gb_s = algbw_gb_s.map(|rate| rate * operation.bus_factor(ranks));
-            let time_us = seconds.map(|seconds| seconds * 1e6);
-            if prints {
-                let [time, algbw, busbw] = [time_us, algbw_gb_s, busbw_gb_s]
-                    .map(|it| it.map_or("-".into(), |it| format!("{it:.2}")));
-                print_row([
-                    &operation.to_string(),
-                    &bytes.to_string(),
-                    &time,
-                    &algbw,
-                    &busbw,
-                    &wrong.to_string(),
-                ]);
-            }
-            report.results.push(Row {
+            let row = Row {
                 operation,
                 bytes,
-                time_us,
+                time_us: seconds.map(|seconds| seconds * 1e6),
                 algbw_gb_s,
-                busbw_gb_s,
+                busbw_gb_s: algbw_gb_s.map(|rate| rate * operation.bus_factor(ranks)),
                 wrong,
-            });
+            };
+            show(&row);
+            results.push(row);
         }
     }
-    let is_right = report.results.iter().all(|row| row.wrong == 0);
-    if prints {
-        println!("{}", if is_right { "PASSED" } else { "FAILED" });
-    } else if job.rank() == 0 {
+    let is_right = results.iter().all(|row| row.wrong == 0);
+    show(&if is_right { "PASSED" } else { "FAILED" });
+    if job.rank() == 0 && args.json {
+        let report = Report {
+            ranks,
+            simulated,
+            results,
+            skipped,
+        };
         println!("{}", serde_json::to_string_pretty(&report)?);
     }
     Ok(is_right)
-}
-
-fn print_row([operation, size, time, algbw, busbw, wrong]: [&str; 6]) {
-    println!("{operation:<24}{size:>12}{time:>13}{algbw:>14}{busbw:>14}{wrong:>8}");
 }
 
 fn parse_bytes(text: &str) -> Result<usize> {

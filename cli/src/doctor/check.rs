@@ -1,9 +1,12 @@
 //! What a check found, and which uses of the machine that bears on.
 
+use std::fmt::Display;
+
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// From best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Status {
     Pass,
@@ -29,7 +32,7 @@ impl Use {
     pub(super) const PEERS: &[Self] = &[Self::SeveralGpus, Self::Rdma];
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Finding {
     pub status: Status,
     pub detail: String,
@@ -121,11 +124,12 @@ fn ranges(names: &[String]) -> String {
         [first, .., last] => format!("{first}-{}", last.trim_start_matches("GPU")),
         _ => run.concat(),
     };
-    names
-        .chunk_by(follows)
-        .map(range)
-        .collect::<Vec<_>>()
-        .join(", ")
+    names.chunk_by(follows).map(range).join(", ")
+}
+
+/// "a, b, c", or `None` for no names.
+pub(super) fn list(names: impl IntoIterator<Item = impl Display>) -> Option<String> {
+    Some(names.into_iter().join(", ")).filter(|list| !list.is_empty())
 }
 
 #[derive(Debug, Serialize)]
@@ -161,28 +165,19 @@ impl<'a> Section<'a> {
         uses: &'static [Use],
         findings: impl IntoIterator<Item = Finding>,
     ) {
-        let mut findings: Vec<_> = findings.into_iter().collect();
+        let mut findings: Vec<_> = findings.into_iter().unique().collect();
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.status));
         let Some(worst) = findings.first() else {
             return;
         };
-        let mut fixes = Vec::new();
-        for fix in findings.iter().filter_map(|finding| finding.fix.as_deref()) {
-            if !fixes.contains(&fix) {
-                fixes.push(fix);
-            }
-        }
-        let details: Vec<_> = findings
-            .iter()
-            .map(|finding| finding.detail.as_str())
-            .collect();
+        let fixes = findings.iter().filter_map(|it| it.fix.as_ref());
         let blocker = findings.iter().find(|finding| finding.blocks);
         self.checks.push(Check {
             id,
             section: self.name,
             status: worst.status,
-            detail: details.join("\n"),
-            fix: (!fixes.is_empty()).then(|| fixes.join("\n")),
+            detail: findings.iter().map(|finding| &finding.detail).join("\n"),
+            fix: Some(fixes.unique().join("\n")).filter(|fix| !fix.is_empty()),
             uses,
             blocker: blocker
                 .and_then(|finding| finding.detail.lines().next())

@@ -92,47 +92,33 @@ fn toolkits(facts: &Facts) -> Vec<Finding> {
         Ok([]) => return vec![Finding::pass("none; one is needed only to compile kernels")],
         Ok([first, others @ ..]) => (first, others),
     };
-    let version = first
-        .version
-        .as_ref()
-        .and_then(|version| version.parse::<Version>().ok());
-    let mut findings = match version.zip(facts.driver()) {
-        None => vec![Finding::unknown(format!(
-            "{}; cannot compare it with a driver",
-            describe(first)
-        ))],
-        Some((version, driver)) => {
-            let judged = Combination::new().cuda(version).driver(driver).judge();
-            let problems: Vec<_> = judged
-                .iter()
-                .map(Finding::from)
-                .filter(|finding| finding.status != Status::Pass)
-                .collect();
-            match facts
-                .driver_cuda()
-                .filter(|&newest| (newest.major, newest.minor) < (version.major, version.minor))
-            {
-                _ if !problems.is_empty() => {
-                    [problems, vec![Finding::pass(describe(first))]].concat()
-                }
-                Some(newest) => vec![Finding::warn(
-                    format!(
-                        "{} is newer than the driver's CUDA {newest:#}, so its PTX will not load",
-                        describe(first)
-                    ),
-                    "compile for the GPU's own architecture (-arch=native), or upgrade the driver",
-                )],
-                None => vec![Finding::pass(format!(
-                    "{}, which the driver runs",
-                    describe(first)
-                ))],
-            }
-        }
+    let mut findings = judge_toolkit(facts, first.version.as_deref(), describe(first));
+    for other in others {
+        findings.push(Finding::pass(format!("also {}", describe(other))));
+    }
+    findings
+}
+
+fn judge_toolkit(facts: &Facts, version: Option<&str>, toolkit: String) -> Vec<Finding> {
+    let version = version.and_then(|version| version.parse::<Version>().ok());
+    let Some((version, driver)) = version.zip(facts.driver()) else {
+        let detail = format!("{toolkit}; cannot compare it with a driver");
+        return vec![Finding::unknown(detail)];
     };
-    findings.extend(
-        others
-            .iter()
-            .map(|other| Finding::pass(format!("also {}", describe(other)))),
-    );
+    let judged = Combination::new().cuda(version).driver(driver).judge();
+    let mut findings: Vec<_> = judged.iter().map(Finding::from).collect();
+    findings.retain(|finding| finding.status != Status::Pass);
+    findings.push(match facts.driver_cuda() {
+        _ if !findings.is_empty() => Finding::pass(toolkit),
+        Some(newest) if (newest.major, newest.minor) < (version.major, version.minor) => {
+            Finding::warn(
+                format!(
+                    "{toolkit} is newer than the driver's CUDA {newest:#}, so its PTX will not load"
+                ),
+                "compile for the GPU's own architecture (-arch=native), or upgrade the driver",
+            )
+        }
+        _ => Finding::pass(format!("{toolkit}, which the driver runs")),
+    });
     findings
 }

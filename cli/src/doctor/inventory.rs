@@ -4,11 +4,11 @@ use std::env;
 use std::path::Path;
 
 use anyhow::Result;
-use gpucomm_locate::{Component, Driver, Error, Install, Search, Version};
+use gpucomm_locate::{Component, Driver, Error, Install, Search};
 use serde::{Deserialize, Serialize};
 
 use super::check::Finding;
-use crate::machine::{Hardware, Tree, Unread};
+use crate::machine::{Hardware, Nvml, Tree, Unread};
 use crate::terminal::plain;
 
 #[derive(Serialize, Deserialize)]
@@ -71,13 +71,7 @@ impl Inventory {
     /// A tree that was not made by a capture is searched like a machine.
     pub(super) fn read(tree: &Tree, driver: Option<Driver>, hardware: &Hardware) -> Result<Self> {
         let take = || {
-            let capabilities = hardware
-                .gpus
-                .iter()
-                .filter_map(|gpu| gpu.nvml.as_ref()?.compute_capability);
-            let oldest = capabilities
-                .min()
-                .map(|(major, minor)| Version::new(major, minor, 0));
+            let oldest = hardware.nvml.as_ref().ok().and_then(Nvml::oldest_gpu);
             let mut search = Search::new().gpu(oldest);
             if !tree.is_live() {
                 search = search.root(tree.root()).env_clear();
@@ -106,8 +100,8 @@ impl Inventory {
         }
     }
 
-    pub(super) fn libraries(&self) -> [&Copies; 3] {
-        [&self.nccl, &self.nvshmem, &self.gdrcopy]
+    pub(super) fn libraries(&self) -> impl Iterator<Item = &Copies> {
+        [&self.nccl, &self.nvshmem, &self.gdrcopy].into_iter()
     }
 }
 

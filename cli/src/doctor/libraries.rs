@@ -1,8 +1,8 @@
 //! Every copy of NCCL, NVSHMEM and GDRCopy, and the one that wins.
 
-use super::check::{Finding, Section, Status, Use};
+use super::check::{Finding, Section, Status, Use, list};
 use super::facts::Facts;
-use super::inventory::{Copies, Copy, Part};
+use super::inventory::{Copies, Copy, Part, PathEntry};
 use crate::machine::{LoadedLibrary, Reading, Unread};
 use crate::terminal::count;
 
@@ -18,103 +18,70 @@ pub(super) fn check(facts: &Facts, section: &mut Section) {
     }
     section.check("nccl", Use::JOBS, nccl);
     section.check("nvshmem", Use::JOBS, nvshmem);
-    section.check(
-        "nvshmem-build",
-        &[Use::Rdma],
-        inventory
-            .nvshmem
-            .chosen
-            .iter()
-            .flat_map(|copy| build(facts, copy)),
-    );
+    if let Ok(copy) = &inventory.nvshmem.chosen {
+        section.check("nvshmem-build", &[Use::Rdma], build(facts, copy));
+    }
     section.check("wheels", Use::JOBS, wheels(facts));
     section.check("compatibility", Use::JOBS, compatibility(facts));
     section.check("ld-library-path", Use::ALL, library_path(facts));
 }
 
 pub(super) fn copies(name: &str, copies: &Copies, loaded: &Reading<LoadedLibrary>) -> Vec<Finding> {
-    let id = name.to_lowercase();
+    let (id, variable) = (name.to_lowercase(), name.to_uppercase());
     let reinstall = match name {
         "GDRCopy" => "reinstall GDRCopy, or set GDRCOPY_HOME to another copy".to_owned(),
-        _ => format!(
-            "gpucomm install {id}    (or set {}_HOME to another copy)",
-            name.to_uppercase()
-        ),
+        _ => format!("gpucomm install {id}    (or set {variable}_HOME to another copy)"),
     };
     let mut findings = vec![match (&copies.chosen, loaded) {
-        (Ok(copy), Ok(loaded)) if loaded.path == copy.path => Finding::pass(describe(
-            copy,
-            Some(&loaded.version),
-            &format!("loads, from {}", copy.origin),
-        )),
-        (Ok(copy), Ok(loaded)) => Finding::warn(
-            describe(
-                copy,
-                None,
-                &format!(
-                    "would be built against, but {} at {} is loaded",
-                    loaded.version, loaded.path
-                ),
-            ),
-            format!("set {}_HOME to the one that you mean", name.to_uppercase()),
-        ),
-        (Err(Unread::Absent(_)), Ok(loaded)) => {
-            Finding::pass(format!("{} loads\n  {}", loaded.version, loaded.path))
+        (Ok(copy), Ok(LoadedLibrary { version, path })) if *path == copy.path => {
+            let fate = format!("loads, from {}", copy.origin);
+            Finding::pass(describe(copy, Some(version), &fate))
         }
-        (Ok(copy), Err(Unread::NotSaved)) => Finding::unknown(describe(
-            copy,
-            None,
-            &format!(
-                "wins, from {}; a saved tree cannot show that it loads",
-                copy.origin
-            ),
-        )),
-        (Ok(copy), Err(reason)) => Finding::fail(
-            describe(copy, None, &format!("does not load: {reason}")),
-            reinstall,
-        ),
+        (Ok(copy), Ok(LoadedLibrary { version, path })) => {
+            let fate = format!("would be built against, but {version} at {path} is loaded");
+            let fix = format!("set {variable}_HOME to the one that you mean");
+            Finding::warn(describe(copy, None, &fate), fix)
+        }
+        (Err(Unread::Absent(_)), Ok(LoadedLibrary { version, path })) => {
+            Finding::pass(format!("{version} loads\n  {path}"))
+        }
+        (Ok(copy @ Copy { origin, .. }), Err(Unread::NotSaved)) => {
+            let fate = format!("wins, from {origin}; a saved tree cannot show that it loads");
+            Finding::unknown(describe(copy, None, &fate))
+        }
+        (Ok(copy), Err(reason)) => {
+            let fate = format!("does not load: {reason}");
+            Finding::fail(describe(copy, None, &fate), reinstall)
+        }
         (Err(Unread::Absent(remedy)), Err(_)) => {
             Finding::lacks(format!("{name} is not installed"), remedy)
         }
         (Err(reason), _) => Finding::fail(reason.to_string(), reinstall),
     }];
-    if let Ok(
-        copy @ Copy {
-            other_headers: Some(headers),
-            ..
-        },
-    ) = &copies.chosen
+    if let Ok(copy) = &copies.chosen
+        && let Some(headers) = &copy.other_headers
     {
         let binary = copy.version.as_deref().unwrap_or("another release");
         findings.push(Finding::warn(
             format!("the headers say {headers} and the binary {binary}; the binary counts"),
-            format!(
-                "install the headers of {binary}, or set {}_INCLUDE_DIR to them",
-                name.to_uppercase()
-            ),
+            format!("install the headers of {binary}, or set {variable}_INCLUDE_DIR to them"),
         ));
     }
-    let unused = |copy: &Copy| {
-        Finding::pass(describe(
-            copy,
-            None,
-            &format!("is not used: {}", copy.reason),
-        ))
-    };
-    findings.extend(copies.others.iter().map(unused));
+    for copy in &copies.others {
+        let fate = format!("is not used: {}", copy.reason);
+        findings.push(Finding::pass(describe(copy, None, &fate)));
+    }
     findings
 }
 
 /// What the loaded library says of its version beats what its files say.
-fn describe(copy: &Copy, loaded: Option<&String>, fate: &str) -> String {
-    let version = loaded
-        .or(copy.version.as_ref())
-        .map_or("an unknown release", String::as_str);
-    let cuda = copy
-        .cuda_major
-        .map(|major| format!(" for CUDA {major}"))
-        .unwrap_or_default();
-    format!("{version}{cuda} {fate}\n  {}", copy.path)
+fn describe(copy: &Copy, loaded: Option<&str>, fate: &str) -> String {
+    let version = loaded.or(copy.version.as_deref());
+    let version = version.unwrap_or("an unknown release");
+    match copy.cuda_major {
+        Some(major) => format!("{version} for CUDA {major} {fate}\n  {}", copy.path),
+        None => format!("{version} {fate}\n  {}", copy.path),
+    }
 }
 
 /// Wheels are built with everything, so a missing library matters only for a part that is in use.
@@ -122,59 +89,36 @@ fn build(facts: &Facts, copy: &Copy) -> Vec<Finding> {
     let Some(parts) = &copy.parts else {
         return vec![Finding::unknown("no header says how it was configured")];
     };
-    let names = |wanted: &dyn Fn(&Part) -> bool| {
-        let names: Vec<_> = parts
-            .iter()
-            .filter(|part| wanted(part))
-            .map(|part| part.name.as_str())
-            .collect();
-        (!names.is_empty()).then(|| names.join(", "))
+    let mut findings = Vec::new();
+    let mut report = |label, wanted: fn(&&Part) -> bool| {
+        let names = list(parts.iter().filter(wanted).map(|part| &part.name));
+        findings.extend(names.map(|names| Finding::pass(format!("{label}: {names}"))));
     };
-    let lists = [
-        (
-            "ready",
-            names(&|part| part.enabled && part.missing.is_empty()),
-        ),
-        (
-            "built in, but not on the loader's path",
-            names(&|part| part.enabled && !part.missing.is_empty()),
-        ),
-        ("built without", names(&|part| !part.enabled)),
-    ];
-    let mut findings: Vec<_> = lists
-        .into_iter()
-        .filter_map(|(label, names)| Some(Finding::pass(format!("{label}: {}", names?))))
-        .collect();
+    report("ready", |part| part.enabled && part.missing.is_empty());
+    report("built in, but not on the loader's path", |part| {
+        part.enabled && !part.missing.is_empty()
+    });
+    report("built without", |part| !part.enabled);
 
     let get = |name| facts.settings.get(name);
-    let transport =
-        get("NVSHMEM_REMOTE_TRANSPORT").or((!facts.hardware.nics.is_empty()).then_some("ibrc"));
     let in_use = [
-        transport,
+        get("NVSHMEM_REMOTE_TRANSPORT").or((!facts.hardware.nics.is_empty()).then_some("ibrc")),
         get("NVSHMEM_BOOTSTRAP"),
         get("NVSHMEM_BOOTSTRAP_PMI"),
     ];
-    for part in parts {
-        let word = part
-            .name
-            .split(' ')
-            .next()
-            .unwrap_or_default()
-            .trim_start_matches("Open");
-        if !in_use
-            .iter()
-            .flatten()
-            .any(|chosen| chosen.eq_ignore_ascii_case(word))
-        {
-            continue;
-        }
+    let is_in_use = |part: &&Part| {
+        let name = part.name.trim_start_matches("Open");
+        let word = name.split(' ').next().unwrap_or_default();
+        let mut chosen = in_use.iter().flatten();
+        chosen.any(|chosen| chosen.eq_ignore_ascii_case(word))
+    };
+    for part in parts.iter().filter(is_in_use) {
         if !part.enabled {
             findings.push(Finding::warn(
                 format!("the {} is chosen but was not built", part.name),
                 "gpucomm install nvshmem",
             ));
-        } else if !part.missing.is_empty() {
-            let missing = part.missing.join(", ");
+        } else if let Some(missing) = list(&part.missing) {
             findings.push(Finding::warn(
                 format!("the {} is chosen but lacks {missing}", part.name),
                 format!("install {missing}, or add its folder to LD_LIBRARY_PATH"),
@@ -186,41 +130,24 @@ fn build(facts: &Facts, copy: &Copy) -> Vec<Finding> {
 
 /// `nvidia-nccl-cu12` and `nvidia-nccl-cu13` unpack into the same files.
 fn wheels(facts: &Facts) -> Vec<Finding> {
-    let copies = facts
-        .inventory
-        .libraries()
-        .into_iter()
-        .flat_map(Copies::all);
-    let from_wheels: Vec<_> = copies.filter(|copy| !copy.wheels.is_empty()).collect();
-    let clash = |copy: &&Copy| {
-        let packages: Vec<_> = copy
-            .wheels
-            .iter()
-            .filter_map(|wheel| wheel.split(' ').next())
-            .collect();
-        let major = facts
-            .driver()
-            .and_then(|driver| driver.cuda_major())
-            .or(copy.cuda_major);
+    let copies = || facts.inventory.libraries().flat_map(Copies::all);
+    let driver_major = facts.driver().and_then(|driver| driver.cuda_major());
+    let clash = |copy: &Copy| {
+        let packages = copy.wheels.iter().filter_map(|it| it.split(' ').next());
+        let packages: Vec<_> = packages.collect();
+        let major = driver_major.or(copy.cuda_major);
         let fits =
             |package: &&&str| major.is_some_and(|major| package.ends_with(&format!("-cu{major}")));
-        let keep = packages.iter().find(fits).or(packages.first())?;
-        (packages.len() > 1).then(|| {
-            Finding::warn(
-                format!(
-                    "{} overwrite each other at {}",
-                    copy.wheels.join(" and "),
-                    copy.path
-                ),
-                format!(
-                    "pip uninstall -y {} && pip install {keep}",
-                    packages.join(" ")
-                ),
-            )
-        })
+        let keep = packages.iter().find(fits).unwrap_or(&packages[0]);
+        let (wheels, packages) = (copy.wheels.join(" and "), packages.join(" "));
+        Finding::warn(
+            format!("{wheels} overwrite each other at {}", copy.path),
+            format!("pip uninstall -y {packages} && pip install {keep}"),
+        )
     };
-    let mut findings: Vec<_> = from_wheels.iter().filter_map(clash).collect();
-    if findings.is_empty() && !from_wheels.is_empty() {
+    let clashing = copies().filter(|copy| copy.wheels.len() > 1);
+    let mut findings: Vec<_> = clashing.map(clash).collect();
+    if findings.is_empty() && copies().any(|copy| !copy.wheels.is_empty()) {
         findings.push(Finding::pass("one CUDA flavour in each folder"));
     }
     findings
@@ -228,25 +155,15 @@ fn wheels(facts: &Facts) -> Vec<Finding> {
 
 /// Judges the winner; where there is none, the copies that were refused.
 fn compatibility(facts: &Facts) -> Vec<Finding> {
-    let judged = facts
-        .inventory
-        .libraries()
-        .into_iter()
-        .flat_map(|copies| match &copies.chosen {
-            Ok(copy) => std::slice::from_ref(copy),
-            Err(_) => &copies.others,
-        });
-    let judged: Vec<_> = judged.collect();
-    let problems = judged
-        .iter()
-        .flat_map(|copy| &copy.matrix)
-        .filter(|finding| finding.status != Status::Pass);
-    let mut findings = Vec::new();
-    for problem in problems {
-        if !findings.contains(problem) {
-            findings.push(problem.clone());
+    let mut judged = Vec::new();
+    for copies in facts.inventory.libraries() {
+        match &copies.chosen {
+            Ok(copy) => judged.push(copy),
+            Err(_) => judged.extend(&copies.others),
         }
     }
+    let mut findings: Vec<_> = judged.iter().flat_map(|copy| copy.matrix.clone()).collect();
+    findings.retain(|finding| finding.status != Status::Pass);
     if findings.is_empty() && !judged.is_empty() {
         findings.push(if facts.driver().is_none() {
             Finding::unknown("no driver to judge the libraries against")
@@ -265,7 +182,7 @@ fn library_path(facts: &Facts) -> Vec<Finding> {
             "the saved tree does not hold the environment",
         )];
     };
-    let problem = |entry: &super::inventory::PathEntry| {
+    let problem = |entry: &PathEntry| {
         let folder = &entry.folder;
         let detail = if entry.has_stub_driver {
             format!("{folder} holds a stub that is loaded in place of the driver")
@@ -286,23 +203,16 @@ fn library_path(facts: &Facts) -> Vec<Finding> {
         ))
     };
     let mut findings: Vec<_> = entries.iter().filter_map(problem).collect();
-    findings.dedup();
-    let absent: Vec<_> = entries
-        .iter()
-        .filter(|entry| !entry.exists && entry.folder.starts_with('/'))
-        .map(|entry| entry.folder.as_str())
-        .collect();
     if findings.is_empty() {
         findings.push(Finding::pass(match entries.len() {
             0 => "not set".into(),
             folders => count(folders, "folder"),
         }));
     }
-    if !absent.is_empty() {
-        findings.push(Finding::pass(format!(
-            "without effect, since not there: {}",
-            absent.join(", ")
-        )));
+    let is_absent = |entry: &&PathEntry| !entry.exists && entry.folder.starts_with('/');
+    if let Some(absent) = list(entries.iter().filter(is_absent).map(|entry| &entry.folder)) {
+        let detail = format!("without effect, since not there: {absent}");
+        findings.push(Finding::pass(detail));
     }
     findings
 }

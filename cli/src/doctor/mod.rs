@@ -26,7 +26,7 @@ use serde_json::json;
 use self::check::{Check, Section, Status, Use};
 use self::facts::Facts;
 use crate::machine::Tree;
-use crate::terminal;
+use crate::{status, terminal};
 
 /// Check the installs and the machine, and say how to fix what is wrong
 ///
@@ -34,7 +34,7 @@ use crate::terminal;
 /// with a verdict for one GPU, several GPUs, RDMA across hosts, and GDRCopy.
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "Exit status: 0 for success or warnings, 1 for a failed check, 2 for wrong usage or unreadable input."
+    after_help = status::HELP
 )]
 pub(crate) struct Args {
     /// Also run a real put and a real all-reduce on two ranks
@@ -80,7 +80,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         report::draw(&checks, &verdicts)
     })?;
     let failed = checks.iter().any(|check| check.status == Status::Fail);
-    Ok(ExitCode::from(u8::from(failed)))
+    Ok(status::of(!failed))
 }
 
 fn examine(facts: &Facts) -> Result<Vec<Check>> {

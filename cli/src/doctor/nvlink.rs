@@ -1,6 +1,6 @@
 //! Active NVLinks, against what the model has.
 
-use super::check::{Finding, Section, Use, for_each_device};
+use super::check::{Finding, Section, Use, for_each_device, list};
 use super::facts::Facts;
 use crate::machine::Gpu;
 
@@ -45,11 +45,10 @@ fn judge(gpu: &Gpu, is_alone: bool) -> Finding {
     }
     let active = nvml.nvlinks.iter().filter(|link| link.active).count();
     let inactive = nvml.nvlinks.iter().filter(|link| !link.active);
-    let inactive: Vec<_> = inactive.map(|link| link.number.to_string()).collect();
-    let which = if inactive.is_empty() || active == 0 {
-        String::new()
-    } else {
-        format!("; inactive: {}", inactive.join(", "))
+    let inactive = list(inactive.map(|link| link.number));
+    let which = match &inactive {
+        Some(numbers) if active > 0 => format!("; inactive: {numbers}"),
+        _ => String::new(),
     };
 
     match gpu.model.as_deref().and_then(board) {
@@ -71,7 +70,7 @@ fn judge(gpu: &Gpu, is_alone: bool) -> Finding {
         ),
         None if nvml.nvlinks.is_empty() => Finding::pass("has no NVLink"),
         None if active == 0 => Finding::pass("no NVLink bridge is fitted"),
-        None if inactive.is_empty() => Finding::pass(format!("all {active} links active")),
+        None if inactive.is_none() => Finding::pass(format!("all {active} links active")),
         None => Finding::warn(
             format!("{active} of {} links active{which}", nvml.nvlinks.len()),
             "fit or reseat every NVLink bridge of the card",

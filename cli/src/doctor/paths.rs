@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::check::{Finding, Section, Use, for_each_device};
 use super::facts::Facts;
 use crate::machine::Acs;
@@ -68,16 +70,13 @@ fn nearest_nics(facts: &Facts) -> Vec<Finding> {
 }
 
 fn acs(facts: &Facts, in_vm: bool) -> Vec<Finding> {
-    let devices: Vec<_> = facts
-        .hardware
-        .pci_devices()
-        .map(|(_, pci)| pci)
-        .chain(&facts.hardware.driverless_nics)
-        .collect();
-    if facts.hardware.gpus.is_empty() {
+    let hardware = &facts.hardware;
+    if hardware.gpus.is_empty() {
         return Vec::new();
     }
-    let bridges: BTreeSet<_> = devices.iter().flat_map(|pci| &pci.bridges).collect();
+    let devices = hardware.pci_devices().map(|(_, pci)| pci);
+    let devices = devices.chain(&hardware.driverless_nics);
+    let bridges: BTreeSet<_> = devices.flat_map(|pci| &pci.bridges).collect();
     if bridges.is_empty() {
         return vec![Finding::unknown(
             "no PCIe bridge above the GPUs is visible here",
@@ -88,10 +87,8 @@ fn acs(facts: &Facts, in_vm: bool) -> Vec<Finding> {
     for bridge in &bridges {
         match Acs::read(facts.tree, bridge) {
             Acs::Control(control) if Acs::redirects(control) => {
-                redirecting.push((
-                    plain(&bridge.file_name().unwrap_or_default().to_string_lossy()),
-                    control,
-                ));
+                let address = bridge.file_name().unwrap_or_default();
+                redirecting.push((plain(&address.to_string_lossy()), control));
             }
             Acs::Control(_) => {}
             Acs::NeedsRoot => need_root += 1,
@@ -102,45 +99,30 @@ fn acs(facts: &Facts, in_vm: bool) -> Vec<Finding> {
     let fix = if in_vm {
         "a virtual machine needs ACS; ask its provider to turn on ATS for the NICs".to_owned()
     } else {
-        let addresses: Vec<_> = redirecting
-            .iter()
-            .map(|(address, _)| address.as_str())
-            .collect();
+        let addresses = redirecting.iter().map(|(address, _)| address).join(" ");
         format!(
             "turn ACS off in the firmware setup; until the next boot:\n\
-             for bridge in {}; do sudo setpci -s $bridge ECAP_ACS+6.w=0; done",
-            addresses.join(" ")
+             for bridge in {addresses}; do sudo setpci -s $bridge ECAP_ACS+6.w=0; done"
         )
     };
     let mut findings = for_each_device(redirecting.iter().map(|(address, control)| {
-        (
-            address,
-            Finding::warn(
-                format!("ACS control {control:#06x} sends traffic between peers through the CPU"),
-                &fix,
-            ),
-        )
+        let detail =
+            format!("ACS control {control:#06x} sends traffic between peers through the CPU");
+        (address, Finding::warn(detail, &fix))
     }));
+    let counted = |number| count(number, "bridge");
     if need_root > 0 {
-        findings.push(
-            Finding::unknown(format!(
-                "reading ACS on {} needs root",
-                count(need_root, "bridge")
-            ))
-            .fix("sudo \"$(command -v gpucomm)\" doctor"),
-        );
+        let detail = format!("reading ACS on {} needs root", counted(need_root));
+        findings.push(Finding::unknown(detail).fix("sudo \"$(command -v gpucomm)\" doctor"));
     }
     if unreadable > 0 {
-        findings.push(Finding::unknown(format!(
-            "cannot read the configuration of {}",
-            count(unreadable, "bridge")
-        )));
+        let detail = format!("cannot read the configuration of {}", counted(unreadable));
+        findings.push(Finding::unknown(detail));
     }
     if findings.is_empty() {
-        findings.push(Finding::pass(format!(
-            "no redirection on {} above the GPUs and NICs",
-            count(bridges.len(), "bridge")
-        )));
+        let all = counted(bridges.len());
+        let detail = format!("no redirection on {all} above the GPUs and NICs");
+        findings.push(Finding::pass(detail));
     }
     findings
 }

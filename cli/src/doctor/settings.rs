@@ -1,6 +1,7 @@
 //! The values of settings that cannot work.
 
 use gpucomm_locate::shared::{NVSHMEM_TRANSPORTS, parse_size, selects};
+use itertools::Itertools;
 
 use super::check::Finding;
 use super::facts::Facts;
@@ -74,20 +75,14 @@ fn rule(name: &str) -> Option<Rule> {
 
 pub(super) fn check(facts: &Facts) -> Vec<Finding> {
     let settings = &facts.settings;
-    let adapters: Vec<_> = facts
-        .hardware
-        .nics
-        .iter()
-        .map(|nic| nic.name.clone())
-        .collect();
+    let nics = &facts.hardware.nics;
+    let adapters: Vec<_> = nics.iter().map(|nic| nic.name.clone()).collect();
     let mut findings = Vec::new();
     let mut checked = 0;
-    for (name, (value, file)) in settings
-        .values
-        .iter()
-        .filter(|(_, (value, _))| !value.is_empty())
-    {
-        let Some(rule) = rule(name) else { continue };
+    for (name, (value, file)) in &settings.values {
+        let Some(rule) = rule(name).filter(|_| !value.is_empty()) else {
+            continue;
+        };
         checked += 1;
         let Some(wanted) = rule.refuses(value, settings.interfaces.as_deref(), &adapters) else {
             continue;
@@ -191,42 +186,28 @@ pub(super) fn visible_devices(facts: &Facts) -> Finding {
     let names_a_gpu = |entry: &str| match entry.parse::<usize>() {
         Ok(index) => index < gpus.len(),
         Err(_) if entry.starts_with("GPU-") => {
-            let uuids = gpus.iter().map(|gpu| gpu.nvml.as_ref()?.uuid.as_ref());
-            uuids
-                .into_iter()
-                .any(|uuid| uuid.is_none_or(|uuid| uuid.starts_with(entry)))
+            let mut uuids = gpus.iter().map(|gpu| gpu.nvml.as_ref()?.uuid.as_ref());
+            uuids.any(|uuid| uuid.is_none_or(|uuid| uuid.starts_with(entry)))
         }
         Err(_) => entry.starts_with("MIG-"),
     };
     let fix =
         format!("{UNSET}, or list each GPU once, by number or by its UUID in `nvidia-smi -L`");
-    if let Some(twice) = (1..entries.len()).find(|&i| entries[..i].contains(&entries[i])) {
-        return Finding::fail(
-            format!(
-                "CUDA_VISIBLE_DEVICES={value} lists {} twice",
-                entries[twice]
-            ),
-            fix,
-        );
+    let setting = format!("CUDA_VISIBLE_DEVICES={value}");
+    if let Some(twice) = entries.iter().duplicates().next() {
+        return Finding::fail(format!("{setting} lists {twice} twice"), fix);
     }
-    match entries.iter().position(|entry| !names_a_gpu(entry)) {
-        None => Finding::pass(format!(
-            "{value} selects {} of {}",
-            entries.len(),
-            count(gpus.len(), "GPU")
-        )),
-        Some(0) => Finding::fail(
-            format!(
-                "CUDA_VISIBLE_DEVICES={value} hides every GPU: `{}` names none",
-                entries[0]
-            ),
+    match entries.iter().find_position(|entry| !names_a_gpu(entry)) {
+        None => {
+            let all = count(gpus.len(), "GPU");
+            Finding::pass(format!("{value} selects {} of {all}", entries.len()))
+        }
+        Some((0, bad)) => Finding::fail(
+            format!("{setting} hides every GPU: `{bad}` names none"),
             fix,
         ),
-        Some(bad) => Finding::warn(
-            format!(
-                "in {value}, `{}` names no GPU, so it and all after it are ignored",
-                entries[bad]
-            ),
+        Some((_, bad)) => Finding::warn(
+            format!("in {value}, `{bad}` names no GPU, so it and all after it are ignored"),
             fix,
         ),
     }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::check::{Check, Status, Use};
+use super::check::{Check, Status, Use, list};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Verdict {
@@ -17,12 +17,8 @@ pub(super) fn verdicts(checks: &[Check], gpus: usize) -> Vec<Verdict> {
     let verdict = |&purpose: &Use| {
         let relevant = checks.iter().filter(|check| check.uses.contains(&purpose));
         let ids = |status| {
-            let ids: Vec<_> = relevant
-                .clone()
-                .filter(|check| check.status == status)
-                .map(|check| check.id)
-                .collect();
-            (!ids.is_empty()).then(|| ids.join(", "))
+            let checks = relevant.clone().filter(|check| check.status == status);
+            list(checks.map(|check| check.id))
         };
         let blocker = relevant
             .clone()

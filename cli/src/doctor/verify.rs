@@ -4,7 +4,7 @@ use std::env;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use gpucomm_bootstrap::Job;
 use gpucomm_testing::launch::{Backend, Launch};
@@ -26,16 +26,12 @@ enum Trial {
 }
 
 pub(super) fn check(facts: &Facts, mut section: Section) {
-    section.check(
-        "put",
-        Use::JOBS,
-        [attempt(facts, "put", "NVSHMEM", &facts.nvshmem)],
-    );
-    section.check(
-        "all-reduce",
-        Use::JOBS,
-        [attempt(facts, "all-reduce", "NCCL", &facts.nccl)],
-    );
+    for (trial, name, library) in [
+        ("put", "NVSHMEM", &facts.nvshmem),
+        ("all-reduce", "NCCL", &facts.nccl),
+    ] {
+        section.check(trial, Use::JOBS, [attempt(facts, trial, name, library)]);
+    }
 }
 
 fn attempt(facts: &Facts, trial: &str, name: &str, library: &Reading<LoadedLibrary>) -> Finding {
@@ -44,55 +40,45 @@ fn attempt(facts: &Facts, trial: &str, name: &str, library: &Reading<LoadedLibra
     } else {
         "GPU"
     };
-    let (backend, place) = match facts.cuda.as_ref().map_or(0, |cuda| cuda.gpus.len()) {
+    let (backend, options, place) = match facts.cuda.as_ref().map_or(0, |cuda| cuda.gpus.len()) {
         0 => return Finding::unknown("not run: CUDA sees no GPU"),
         // Neither trial needs MPS, and the doctor starts no daemon.
         1 => (
             Backend::SharedGpu { mps: false },
+            "-n 2 --share-gpu --no-mps",
             format!("sharing one {kind}"),
         ),
-        _ => (Backend::Gpus, format!("on two {kind}s")),
+        _ => (Backend::Gpus, "-n 2", format!("on two {kind}s")),
     };
-    let Ok(library) = library else {
+    let Ok(LoadedLibrary { version, .. }) = library else {
         return Finding::unknown(format!("not run: {name} does not load"));
     };
-    let outcome = env::current_exe().map_err(Into::into).and_then(|program| {
-        let mut launch = Launch::captured(program, ["verify-rank", trial], DEADLINE);
-        launch.ranks = Some(2);
-        launch.backend = backend;
-        launch.run()
-    });
-    let reason = match outcome {
-        Err(error) => format!("{error:#}"),
-        Ok(outcome) => match outcome.failure {
-            None => {
-                let version = &library.version;
-                return Finding::pass(format!(
-                    "{name} {version} moved 1 MiB rightly between two ranks {place}"
-                ));
-            }
-            Some(failure) => {
-                let lines = outcome.output.lines();
-                let own = lines
-                    .clone()
-                    .find_map(|line| Some(line.split_once(FAILED)?.1));
-                own.or(lines.last()).map_or(failure.to_string(), |line| {
-                    format!("{failure}: {}", plain(line))
-                })
-            }
-        },
-    };
-    let share = if backend == Backend::Gpus {
-        ""
-    } else {
-        " --share-gpu --no-mps"
-    };
-    Finding::fail(
-        reason,
-        format!(
-            "for the library's own log: {name}_DEBUG=INFO gpucomm run -n 2{share} -- gpucomm verify-rank {trial}"
+    let by_hand = format!("{name}_DEBUG=INFO gpucomm run {options} -- gpucomm verify-rank {trial}");
+    match launch(trial, backend) {
+        Ok(()) => Finding::pass(format!(
+            "{name} {version} moved 1 MiB rightly between two ranks {place}"
+        )),
+        Err(error) => Finding::fail(
+            format!("{error:#}"),
+            format!("for the library's own log: {by_hand}"),
         ),
-    )
+    }
+}
+
+fn launch(trial: &str, backend: Backend) -> Result<()> {
+    let mut launch = Launch::captured(env::current_exe()?, ["verify-rank", trial], DEADLINE);
+    launch.ranks = Some(2);
+    launch.backend = backend;
+    let outcome = launch.run()?;
+    let Some(failure) = outcome.failure else {
+        return Ok(());
+    };
+    let lines = || outcome.output.lines();
+    let own = lines().find_map(|line| Some(line.split_once(FAILED)?.1));
+    match own.or(lines().last()) {
+        Some(line) => bail!("{failure}: {}", plain(line)),
+        None => bail!("{failure}"),
+    }
 }
 
 /// Be one rank of `doctor --verify`
@@ -111,7 +97,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     if let Err(error) = &result {
         eprintln!("{FAILED}{}", plain(&format!("{error:#}")));
     }
-    Ok(ExitCode::from(u8::from(result.is_err())))
+    Ok(crate::status::of(result.is_ok()))
 }
 
 /// Differs in every element, and between ranks.

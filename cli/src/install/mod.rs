@@ -8,12 +8,13 @@ use std::env;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpucomm_locate::{Component, Install, Loader, Search};
 
 use self::installer::{Installer, Source};
-use self::plan::{Host, Plan, Wanted};
+use self::plan::{Host, Plan};
 use self::store::Store;
+use crate::compat::Build;
 use crate::find::title;
 
 /// Install the build of NCCL or NVSHMEM that fits the driver, without root
@@ -31,7 +32,7 @@ pub(crate) struct Args {
     from: Option<Source>,
     /// A release (2.28.9) or a series (2.28) [default: the newest that is supported]
     #[arg(long, value_name = "V")]
-    version: Option<Wanted>,
+    version: Option<Build>,
     /// The major version of CUDA to get a build for [default: chosen by the driver]
     #[arg(long, value_name = "MAJOR")]
     cuda: Option<gpucomm_locate::Version>,
@@ -67,13 +68,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn verdict(result: Result<()>) -> ExitCode {
-    result.map_or_else(
-        |error| {
-            eprintln!("gpucomm: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    result.map_or_else(crate::status::failure, |()| ExitCode::SUCCESS)
 }
 
 fn install_all(args: &Args, prefix: &Path) -> Result<()> {
@@ -88,13 +83,11 @@ fn install_all(args: &Args, prefix: &Path) -> Result<()> {
     let store = Store::open(prefix)?;
     for plan in plans {
         let library = plan.component;
-        let install = install(&plan, &installer, &store).with_context(|| {
-            format!(
-                "{library} was not installed, and {} is unchanged",
-                store.home(library).display()
-            )
-        })?;
         let home = store.home(library);
+        let install = install(&plan, &installer, &store).with_context(|| {
+            let home = home.display();
+            format!("{library} was not installed, and {home} is unchanged")
+        })?;
         println!("Installed {} in {}", title(&install), home.display());
         advise(library, &home);
     }
@@ -113,18 +106,12 @@ fn install(plan: &Plan, installer: &Installer, store: &Store) -> Result<Install>
     let search = Search::new()
         .env_clear()
         .driver(None)
-        .env(library.variable("HOME"), &home);
-    let install = search
-        .env(gpucomm_locate::ALLOW_INCOMPATIBLE, "1")
-        .find(library)
-        .chosen
-        .ok();
-    let install = install.with_context(|| {
-        format!(
-            "the package has no {} for this machine",
-            library.sonames()[0]
-        )
-    })?;
+        .env(library.variable("HOME"), &home)
+        .env(gpucomm_locate::ALLOW_INCOMPATIBLE, "1");
+    let Ok(install) = search.find(library).chosen else {
+        let soname = library.sonames()[0];
+        bail!("the package has no {soname} for this machine");
+    };
     store::add_unversioned_names(install.lib_dir())?;
 
     eprintln!("Checking that it loads");

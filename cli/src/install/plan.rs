@@ -1,28 +1,14 @@
 //! Which build to install.
 
-use std::str::FromStr;
-
 use anyhow::{Result, bail};
-use gpucomm_locate::{
-    ALLOW_INCOMPATIBLE, Combination, Component, Driver, Error, Search, Status, Version,
-};
+use gpucomm_locate::{ALLOW_INCOMPATIBLE, Combination, Component, Driver, Search, Status, Version};
+use itertools::Itertools;
 
 use crate::compat::Build;
+use crate::machine::Nvml;
 
 /// The major versions of CUDA that there are packages for.
 const PACKAGED: [u32; 3] = [13, 12, 11];
-
-/// What `--version` asks for. A patch number of zero stands for the whole series.
-#[derive(Clone, Copy)]
-pub(super) struct Wanted(Build);
-
-impl FromStr for Wanted {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        text.parse().map(Self)
-    }
-}
 
 /// What a build has to fit.
 #[derive(Default)]
@@ -39,7 +25,7 @@ impl Host {
         let search = Search::new();
         Self {
             driver: Driver::query().or_else(|| search.detected_driver()),
-            gpu: oldest_gpu(),
+            gpu: Nvml::ask().ok().and_then(|nvml| nvml.oldest_gpu()),
             toolkit: search
                 .toolkits()
                 .ok()
@@ -47,23 +33,6 @@ impl Host {
             allows_incompatible: search.allows_incompatible(),
         }
     }
-}
-
-fn oldest_gpu() -> Option<Version> {
-    let nvml = nvml_wrapper::Nvml::init().ok()?;
-    let capability = |index| {
-        let capability = nvml
-            .device_by_index(index)
-            .ok()?
-            .cuda_compute_capability()
-            .ok()?;
-        Some(Version::new(
-            capability.major.try_into().ok()?,
-            capability.minor.try_into().ok()?,
-            0,
-        ))
-    };
-    (0..nvml.device_count().ok()?).filter_map(capability).min()
 }
 
 /// A build to install.
@@ -78,14 +47,15 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    /// A patch number of zero in `wanted` stands for the whole series.
     pub fn new(
         component: Component,
-        wanted: Option<Wanted>,
+        wanted: Option<Build>,
         cuda: Option<u32>,
         host: &Host,
     ) -> Result<Self> {
-        let version = wanted.map(|Wanted(build)| build.version);
-        let asked = cuda.or_else(|| Some(wanted?.0.cuda?.major));
+        let version = wanted.map(|build| build.version);
+        let asked = cuda.or_else(|| Some(wanted?.cuda?.major));
         let toolkit = host
             .toolkit
             .map(|toolkit| toolkit.major)
@@ -118,10 +88,9 @@ impl Plan {
                 .map(|&major| failures(major))
                 .min_by_key(Vec::len)
                 .unwrap_or_default();
-            let reasons: Vec<_> = nearest.iter().map(ToString::to_string).collect();
             bail!(
                 "no build of {component} fits. {} To install one all the same, set {ALLOW_INCOMPATIBLE}=1.",
-                reasons.join(" ")
+                nearest.iter().join(" ")
             );
         };
 
@@ -157,12 +126,8 @@ mod tests {
     }
 
     fn nccl(version: Option<&str>, host: &Host) -> Result<(u32, String)> {
-        let plan = Plan::new(
-            Component::Nccl,
-            version.map(str::parse).transpose()?,
-            None,
-            host,
-        )?;
+        let wanted = version.map(str::parse).transpose()?;
+        let plan = Plan::new(Component::Nccl, wanted, None, host)?;
         Ok((plan.cuda, plan.releases))
     }
 

@@ -2,6 +2,7 @@
 
 use cudarc::driver::result::{self as driver, device};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use gpucomm_locate::Version;
 use nvml_wrapper::enum_wrappers::device::PerformanceState;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::PciInfo;
@@ -98,7 +99,14 @@ pub(crate) struct NvLink {
 }
 
 impl Nvml {
-    pub(super) fn ask() -> Reading<Self> {
+    /// The lowest compute capability.
+    pub(crate) fn oldest_gpu(&self) -> Option<Version> {
+        let capabilities = self.gpus.iter().filter_map(|gpu| gpu.compute_capability);
+        let (major, minor) = capabilities.min()?;
+        Some(Version::new(major, minor, 0))
+    }
+
+    pub(crate) fn ask() -> Reading<Self> {
         let unread = |error| match error {
             NvmlError::LibloadingError(_) => {
                 Unread::Absent("libnvidia-ml.so.1 is not installed".into())

@@ -68,16 +68,11 @@ pub(crate) fn output_of(program: impl AsRef<OsStr>, args: &[&str]) -> Result<Str
     let Some(failure) = outcome.failure else {
         return Ok(outcome.output);
     };
-    Err(
-        match outcome
-            .output
-            .lines()
-            .rfind(|line| !line.trim().is_empty() && !line.contains(ANSWER))
-        {
-            Some(last) => format!("{failure}: {:.200}", plain(last)),
-            None => failure.to_string(),
-        },
-    )
+    let is_message = |line: &&str| !line.trim().is_empty() && !line.contains(ANSWER);
+    Err(match outcome.output.lines().rfind(is_message) {
+        Some(last) => format!("{failure}: {:.200}", plain(last)),
+        None => failure.to_string(),
+    })
 }
 
 /// Answer one of doctor's questions

@@ -1,6 +1,7 @@
 //! Reads the output of `nvidia-smi topo -m`.
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
 use super::model::{Device, Kind, Link, MAX_DEVICES, PciPath, Topology, is_numbered};
 use super::paste::{self, Line};
@@ -63,11 +64,8 @@ pub(super) fn parse(text: &str) -> Result<Topology> {
         labels.len() <= MAX_DEVICES,
         "line {header_number}: more than {MAX_DEVICES} devices"
     );
-    if let Some(twice) = (1..labels.len()).find(|&i| labels[..i].contains(&labels[i])) {
-        bail!(
-            "line {header_number}: {} appears twice",
-            quoted(labels[twice])
-        );
+    if let Some(twice) = labels.iter().duplicates().next() {
+        bail!("line {header_number}: {} appears twice", quoted(twice));
     }
 
     let rows = read_rows(body, &labels)?;

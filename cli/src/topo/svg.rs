@@ -92,13 +92,8 @@ impl Picture<'_> {
             self.frame(MARGIN, top, SOCKET_WIDTH, height, "#e4e7eb", FAINT);
             self.text(MARGIN + 10, top + 20, 14, INK, &socket.title);
             for (line, detail) in socket.detail.iter().enumerate() {
-                self.text(
-                    MARGIN + 10,
-                    top + 36 + 15 * line,
-                    11,
-                    FAINT,
-                    &shorten(detail, 22),
-                );
+                let y = top + 36 + 15 * line;
+                self.text(MARGIN + 10, y, 11, FAINT, &shorten(detail, 22));
             }
             middles.push(middle);
         }
@@ -119,29 +114,17 @@ impl Picture<'_> {
             .first()
             .unwrap_or(&self.y)
             .midpoint(*middles.last().unwrap_or(&self.y));
-        let mut wires: Vec<_> = nodes
-            .iter()
-            .zip(middles)
-            .map(|(node, middle)| {
-                let is_slow = self
-                    .slow
-                    .iter()
-                    .any(|&(a, b, _)| node.contains(a) != node.contains(b));
-                let end = if depth(node) == 0 {
-                    self.device_x
-                } else {
-                    column(level)
-                };
-                (
-                    is_slow,
-                    format!(
-                        "M{} {parent}h{}V{middle}H{end}",
-                        column(level) - GAP,
-                        GAP / 2
-                    ),
-                )
-            })
-            .collect();
+        let mut wires = Vec::new();
+        for (node, middle) in nodes.iter().zip(middles) {
+            let leaves = |&(a, b, _): &_| node.contains(a) != node.contains(b);
+            let end = match node {
+                Node::Device(_) => self.device_x,
+                Node::Group { .. } => column(level),
+            };
+            let (start, bend) = (column(level) - GAP, GAP / 2);
+            let path = format!("M{start} {parent}h{bend}V{middle}H{end}");
+            wires.push((self.slow.iter().any(leaves), path));
+        }
         // Wires share their first stretch, where a slow one must end up on top.
         wires.sort_by_key(|&(is_slow, _)| is_slow);
         for (is_slow, path) in wires {
@@ -155,21 +138,9 @@ impl Picture<'_> {
             Node::Device(index) => self.device(*index),
             Node::Group { reach, children } => {
                 let middle = self.branches(children, level + 1);
-                self.frame(
-                    column(level),
-                    middle - 13,
-                    SWITCH_WIDTH,
-                    26,
-                    "#f5f7fa",
-                    WIRE,
-                );
-                self.text(
-                    column(level) + 12,
-                    middle + 4,
-                    12,
-                    FAINT,
-                    hierarchy::group_name(*reach),
-                );
+                let (x, name) = (column(level), hierarchy::group_name(*reach));
+                self.frame(x, middle - 13, SWITCH_WIDTH, 26, "#f5f7fa", WIRE);
+                self.text(x + 12, middle + 4, 12, FAINT, name);
                 self.y += 6;
                 middle
             }
@@ -200,13 +171,8 @@ impl Picture<'_> {
                 _ => (FAINT, ""),
             };
             let nic = shorten(&topology.devices[nic].name, 16);
-            self.text(
-                x + 10,
-                top + 34,
-                11,
-                colour,
-                &format!("nearest NIC: {nic} ({}{verdict})", path.code()),
-            );
+            let note = format!("nearest NIC: {nic} ({}{verdict})", path.code());
+            self.text(x + 10, top + 34, 11, colour, &note);
         }
         self.y += height + 6;
         self.rows[index] = top + height / 2;
@@ -249,13 +215,8 @@ impl Picture<'_> {
             ));
             // In a dense mesh labels would cover each other; thickness tells the counts there.
             if arcs.len() <= 8 {
-                self.text(
-                    apex + 7,
-                    from.midpoint(to) + 4,
-                    11,
-                    GREEN,
-                    &format!("NV{}", link.nvlinks),
-                );
+                let label = format!("NV{}", link.nvlinks);
+                self.text(apex + 7, from.midpoint(to) + 4, 11, GREEN, &label);
             }
             right = right.max(apex + 40);
         }

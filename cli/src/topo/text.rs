@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anstyle::Style;
+use itertools::Itertools;
 
 use super::hierarchy::{self, Node};
 use super::model::{Kind, PciPath, Topology};
@@ -20,11 +21,7 @@ pub(super) fn draw(topology: &Topology) -> String {
         ]);
     }
     sections.retain(|lines| !lines.is_empty());
-    let sections: Vec<_> = sections
-        .iter()
-        .map(|lines| lines.join("\n") + "\n")
-        .collect();
-    sections.join("\n")
+    sections.iter().map(|it| it.join("\n") + "\n").join("\n")
 }
 
 fn tree(topology: &Topology) -> Vec<String> {
