@@ -114,14 +114,14 @@ pub fn unseal(mut message: Vec<u8>) -> (Vec<u8>, String) {
 }
 
 /// Ranks that make the same series of collective calls.
-pub struct Circle {
+pub struct Peers {
     pub topic: Topic,
     pub rank: usize,
     pub size: usize,
     rounds: AtomicU64,
 }
 
-impl Circle {
+impl Peers {
     pub fn new(topic: Topic, rank: usize, size: usize) -> Self {
         let rounds = AtomicU64::new(0);
         Self {

@@ -55,7 +55,7 @@ pub struct Allocation {
 
 struct Entry {
     allocation: Arc<Allocation>,
-    _charge: Option<Charge>,
+    _reservation: Option<Reservation>,
     _live: Live,
 }
 
@@ -71,12 +71,12 @@ static TABLE: Mutex<Table> = Mutex::new(Table {
 static USED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
 /// Bytes of a device's memory that count as used until this is dropped.
-pub struct Charge {
+pub struct Reservation {
     device: usize,
     len: usize,
 }
 
-impl Charge {
+impl Reservation {
     pub fn new(device: usize, len: usize) -> Result<Self> {
         let mut used = lock(&USED);
         let used = used.entry(device).or_default();
@@ -88,7 +88,7 @@ impl Charge {
     }
 }
 
-impl Drop for Charge {
+impl Drop for Reservation {
     fn drop(&mut self) {
         *lock(&USED).entry(self.device).or_default() -= self.len;
     }
@@ -121,7 +121,7 @@ pub fn adopt(
     };
     let charge = match kind {
         Kind::Peer | Kind::Pinned => None,
-        _ => Some(Charge::new(device, len)?),
+        _ => Some(Reservation::new(device, len)?),
     };
     let pages = pages()?;
     if kind != Kind::Peer {
@@ -141,7 +141,7 @@ pub fn adopt(
             device,
             pages,
         }),
-        _charge: charge,
+        _reservation: charge,
         _live: Live::new("allocation"),
     };
     lock(&TABLE).live.insert(address, entry);

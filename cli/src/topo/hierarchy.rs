@@ -5,7 +5,7 @@ use super::model::{PciPath, Topology, pairs};
 pub(super) enum Node {
     Device(usize),
     /// Devices whose paths to each other go no farther than `reach`.
-    Group {
+    Bridge {
         reach: PciPath,
         children: Vec<Node>,
     },
@@ -22,12 +22,12 @@ impl Node {
     pub(super) fn contains(&self, device: usize) -> bool {
         match self {
             Self::Device(own) => *own == device,
-            Self::Group { children, .. } => children.iter().any(|child| child.contains(device)),
+            Self::Bridge { children, .. } => children.iter().any(|child| child.contains(device)),
         }
     }
 }
 
-pub(super) fn group_name(reach: PciPath) -> &'static str {
+pub(super) fn bridge_name(reach: PciPath) -> &'static str {
     if reach.is_slow() {
         "Host bridge"
     } else {
@@ -78,7 +78,7 @@ fn nest(topology: &Topology, devices: &[usize], levels: &[PciPath]) -> Vec<Node>
     };
     let node = |cluster: Vec<usize>| match <[Node; 1]>::try_from(nest(topology, &cluster, nearer)) {
         Ok([only]) => only,
-        Err(children) => Node::Group { reach, children },
+        Err(children) => Node::Bridge { reach, children },
     };
     clusters(topology, devices, reach)
         .into_iter()

@@ -55,7 +55,7 @@ pub(super) fn draw(topology: &Topology) -> String {
 fn depth(node: &Node) -> usize {
     match node {
         Node::Device(_) => 0,
-        Node::Group { children, .. } => 1 + children.iter().map(depth).max().unwrap_or(0),
+        Node::Bridge { children, .. } => 1 + children.iter().map(depth).max().unwrap_or(0),
     }
 }
 
@@ -119,7 +119,7 @@ impl Picture<'_> {
             let leaves = |&(a, b, _): &_| node.contains(a) != node.contains(b);
             let end = match node {
                 Node::Device(_) => self.device_x,
-                Node::Group { .. } => column(level),
+                Node::Bridge { .. } => column(level),
             };
             let (start, bend) = (column(level) - GAP, GAP / 2);
             let path = format!("M{start} {parent}h{bend}V{middle}H{end}");
@@ -136,9 +136,9 @@ impl Picture<'_> {
     fn node(&mut self, node: &Node, level: usize) -> usize {
         match node {
             Node::Device(index) => self.device(*index),
-            Node::Group { reach, children } => {
+            Node::Bridge { reach, children } => {
                 let middle = self.branches(children, level + 1);
-                let (x, name) = (column(level), hierarchy::group_name(*reach));
+                let (x, name) = (column(level), hierarchy::bridge_name(*reach));
                 self.frame(x, middle - 13, SWITCH_WIDTH, 26, "#f5f7fa", WIRE);
                 self.text(x + 12, middle + 4, 12, FAINT, name);
                 self.y += 6;

@@ -60,10 +60,10 @@ fn branches(topology: &Topology, nodes: &[Node], indent: &str, lines: &mut Vec<S
                     aside(&detail)
                 ));
             }
-            Node::Group { reach, children } => {
+            Node::Bridge { reach, children } => {
                 lines.push(format!(
                     "{indent}{branch} {}",
-                    hierarchy::group_name(*reach)
+                    hierarchy::bridge_name(*reach)
                 ));
                 branches(topology, children, &format!("{indent}{below}"), lines);
             }

@@ -130,7 +130,6 @@ fn links_never_lead_out_of_a_saved_tree() {
     std::os::unix::fs::symlink("/proc", machine.path("proc")).unwrap();
     std::os::unix::fs::symlink("../../../../../../sys", machine.path("sys")).unwrap();
     machine
-        .doctor()
         .expect("memlock", "unknown", &[])
         .expect("gpu", "unknown", &[]);
 }
@@ -141,8 +140,9 @@ fn text_from_a_saved_tree_cannot_steer_the_terminal() {
     machine
         .nvml(json!([{"model": "H100\u{1b}[2J"}]))
         .file(&format!("{PORT}/rate"), "400\x1b[2J");
-    machine
-        .doctor()
-        .expect("gpu", "pass", &["H100\u{fffd}[2J"])
-        .expect("nic-port", "pass", &["400\u{fffd}[2J"]);
+    machine.expect("gpu", "pass", &["H100\u{fffd}[2J"]).expect(
+        "nic-port",
+        "pass",
+        &["400\u{fffd}[2J"],
+    );
 }

@@ -25,15 +25,16 @@ fn with_node(major: u32, accessible: bool) -> Report {
 
 #[test]
 fn a_module_that_is_not_loaded() {
-    Machine::empty()
-        .file("proc/devices", DEVICES)
-        .doctor()
-        .expect("gdrdrv", "warn", &["not loaded", "modprobe gdrdrv"]);
+    Machine::empty().file("proc/devices", DEVICES).expect(
+        "gdrdrv",
+        "warn",
+        &["not loaded", "modprobe gdrdrv"],
+    );
 }
 
 #[test]
 fn a_module_without_its_node() {
-    loaded().doctor().expect(
+    loaded().expect(
         "gdrdrv",
         "warn",
         &["does not exist", "mknod -m 666 /dev/gdrdrv c 510 0"],
@@ -80,9 +81,7 @@ fn a_real_node_is_read_as_root() {
         makedev(234, 0),
     )
     .unwrap();
-    machine
-        .doctor()
-        .expect("gdrdrv", "warn", &["major number 234"]);
+    machine.expect("gdrdrv", "warn", &["major number 234"]);
 }
 
 #[test]
@@ -95,7 +94,6 @@ fn gdrcopy_2_6_on_a_new_driver_needs_no_module() {
                 "gdrcopy",
                 json!({"Ok": {"version": "2.6.0", "path": "/usr/lib/libgdrapi.so.2"}}),
             )
-            .doctor()
             .expect("gdrdrv", status, &["not loaded"]);
     }
 }

@@ -19,7 +19,6 @@ fn a_bar1_of_256_mib_warns() {
     with(32 << 30).expect("bar1", "pass", &["32 GiB"]);
     Machine::new()
         .nvml(json!([{"bar1_bytes": 256 << 20}]))
-        .doctor()
         .expect("bar1", "warn", &["256 MiB"]);
 }
 
@@ -29,7 +28,6 @@ fn bar1_follows_a_64_bit_bar0() {
         "0x1000000000 0x1000ffffff 0x14220c\n0x0 0x0 0x0\n0x2000000000 0x3fffffffff 0x14220c\n";
     Machine::new()
         .file(&format!("{GPU}/resource"), resource)
-        .doctor()
         .expect("bar1", "pass", &["128 GiB"]);
 }
 
@@ -45,7 +43,6 @@ fn the_pcie_link_is_held_against_its_maximum() {
             json!([{"generation": generation, "width": width}, {"generation": 5, "width": 16}]);
         Machine::new()
             .nvml(json!([{"link": link, "is_idle": is_idle}]))
-            .doctor()
             .expect("pcie-link", status, &[detail]);
     }
 }
@@ -61,51 +58,21 @@ fn without_nvml_sysfs_gives_the_link() {
     ] {
         machine.file(&format!("{GPU}/{name}"), value);
     }
-    machine
-        .doctor()
-        .expect("pcie-link", "warn", &["Gen4 x4 of Gen4 x16"]);
+    machine.expect("pcie-link", "warn", &["Gen4 x4 of Gen4 x16"]);
 }
 
 #[test]
 fn nvlinks_are_held_against_the_model() {
+    let (v100, a100) = ("Tesla V100-SXM2-32GB", "NVIDIA A100-SXM4-80GB");
+    let (h100, card) = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-PCIE-40GB");
     for (model, active, present, status, detail) in [
-        (
-            "Tesla V100-SXM2-32GB",
-            6,
-            6,
-            "pass",
-            "6 of 6 links active, 300 GB/s",
-        ),
-        (
-            "NVIDIA A100-SXM4-80GB",
-            12,
-            12,
-            "pass",
-            "12 of 12 links active, 600 GB/s",
-        ),
-        (
-            "NVIDIA H100 80GB HBM3",
-            18,
-            18,
-            "pass",
-            "18 of 18 links active, 900 GB/s",
-        ),
-        (
-            "NVIDIA H100 80GB HBM3",
-            16,
-            18,
-            "warn",
-            "800 of 900 GB/s; inactive: 16, 17",
-        ),
-        ("NVIDIA A100-SXM4-80GB", 0, 0, "warn", "0 of 12"),
+        (v100, 6, 6, "pass", "6 of 6 links active, 300 GB/s"),
+        (a100, 12, 12, "pass", "12 of 12 links active, 600 GB/s"),
+        (h100, 18, 18, "pass", "18 of 18 links active, 900 GB/s"),
+        (h100, 16, 18, "warn", "800 of 900 GB/s; inactive: 16, 17"),
+        (a100, 0, 0, "warn", "0 of 12"),
         ("NVIDIA A100 80GB PCIe", 0, 12, "pass", "no NVLink bridge"),
-        (
-            "NVIDIA A100-PCIE-40GB",
-            8,
-            12,
-            "warn",
-            "inactive: 8, 9, 10, 11",
-        ),
+        (card, 8, 12, "warn", "inactive: 8, 9, 10, 11"),
         ("NVIDIA RTX A1000", 0, 0, "pass", "has no NVLink"),
     ] {
         let links: Vec<_> = (0..present)
@@ -113,7 +80,6 @@ fn nvlinks_are_held_against_the_model() {
             .collect();
         Machine::new()
             .nvml(json!([{"model": model, "nvlinks": links}]))
-            .doctor()
             .expect("nvlink", status, &[detail]);
     }
 }
@@ -135,7 +101,6 @@ fn what_cuda_says_a_gpu_lacks_is_reported() {
     let gpu = json!({"address": "0000:13:00.0", "unified_addressing": true, "gpudirect_rdma": false, "dma_buf": false});
     Machine::new()
         .fact("cuda", json!({"Ok": {"gpus": [gpu]}}))
-        .doctor()
         .expect("unified-addressing", "pass", &[])
         .expect("gpudirect-rdma", "warn", &["no GPUDirect RDMA"])
         .expect("dma-buf", "warn", &["open kernel modules"]);

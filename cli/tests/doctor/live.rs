@@ -1,5 +1,6 @@
 //! The doctor on the machine that runs the tests, with libraries that the tests put in its way.
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
@@ -7,6 +8,10 @@ use gpucomm_simulator::Simulator;
 
 use crate::software::nccl;
 use crate::*;
+
+fn doctor_with(variable: &str, value: impl AsRef<OsStr>) -> Report {
+    Report::of(gpucomm().arg("doctor").env(variable, value))
+}
 
 fn compile(machine: &Machine, library: &str, source: &str) {
     machine.file(library, "").file("source.c", source);
@@ -60,11 +65,7 @@ fn a_library_that_crashes_or_exits_becomes_a_finding() {
                 "#include <stdlib.h>\n__attribute__((constructor)) void start(void) {{ {ending}; }}"
             ),
         );
-        let report = Report::of(
-            gpucomm()
-                .arg("doctor")
-                .env("NCCL_LIB_DIR", machine.path("")),
-        );
+        let report = doctor_with("NCCL_LIB_DIR", machine.path(""));
         report.expect("nccl", "fail", &["does not load", detail]);
         assert_eq!(report.code, 1);
     }
@@ -89,11 +90,7 @@ fn a_library_that_hangs_becomes_a_finding() {
 
 #[test]
 fn a_setting_that_leads_nowhere_fails() {
-    let report = Report::of(
-        gpucomm()
-            .arg("doctor")
-            .env("NVSHMEM_HOME", "/no/such/folder"),
-    );
+    let report = doctor_with("NVSHMEM_HOME", "/no/such/folder");
     report.expect(
         "nvshmem",
         "fail",
@@ -110,11 +107,7 @@ fn faults_in_the_library_path_warn() {
         ("/usr/lib:", "current folder"),
         ("lib", "relative"),
     ] {
-        Report::of(gpucomm().arg("doctor").env("LD_LIBRARY_PATH", path)).expect(
-            "ld-library-path",
-            "warn",
-            &[detail],
-        );
+        doctor_with("LD_LIBRARY_PATH", path).expect("ld-library-path", "warn", &[detail]);
     }
 }
 
@@ -209,7 +202,7 @@ fn real_launchers_are_recognized() {
     ] {
         std::os::unix::fs::symlink(program, machine.path(name)).unwrap();
     }
-    let report = Report::of(gpucomm().arg("doctor").env("PATH", machine.path("")));
+    let report = doctor_with("PATH", machine.path(""));
     report.expect(
         "launchers",
         "pass",

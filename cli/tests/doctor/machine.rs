@@ -143,6 +143,14 @@ impl Machine {
         Report::of(gpucomm().args(["doctor", "--root"]).arg(self.0.path()))
     }
 
+    /// Runs the doctor, and asserts as [`Report::expect`] does.
+    #[track_caller]
+    pub fn expect(&self, id: &str, status: &str, phrases: &[&str]) -> Report {
+        let report = self.doctor();
+        report.expect(id, status, phrases);
+        report
+    }
+
     pub fn topo(&self) -> Value {
         let output = gpucomm()
             .args(["topo", "--json", "--root"])

@@ -11,7 +11,7 @@ fn peer_memory_passes_under_each_of_its_names() {
         "sys/kernel/mm/memory_peers/nvidia-peermem",
     ] {
         let name = folder.rsplit('/').next().unwrap();
-        Machine::new().folder(folder).doctor().expect(
+        Machine::new().folder(folder).expect(
             "peer-memory",
             "pass",
             &[&format!("{name} is loaded")],
@@ -28,9 +28,7 @@ fn without_a_peer_memory_module_dma_buf_decides() {
     };
     with(true).expect("peer-memory", "pass", &["DMA-BUF"]);
     with(false).expect("peer-memory", "warn", &["modprobe nvidia-peermem"]);
-    Machine::new()
-        .doctor()
-        .expect("peer-memory", "unknown", &[]);
+    Machine::new().expect("peer-memory", "unknown", &[]);
 }
 
 #[test]
@@ -46,7 +44,6 @@ fn without_cuda_the_kernel_and_its_module_tell_of_dma_buf() {
                 format!("NVRM version: NVIDIA UNIX {module} Module for x86_64  570.86.15\n"),
             )
             .file("proc/sys/kernel/osrelease", kernel)
-            .doctor()
             .expect("peer-memory", status, &[]);
     }
 }
@@ -56,18 +53,15 @@ fn the_gid_is_the_roce_v2_one_with_an_ipv4_address() {
     for (first, index) in [(0, "index 3 "), (4, "index 7 "), (8, "index 11 ")] {
         Machine::new()
             .roce(first, [LINK_LOCAL, IPV4])
-            .doctor()
             .expect("roce-gid", "pass", &[index]);
     }
 }
 
 #[test]
 fn a_port_without_a_routable_gid_warns() {
-    Machine::new().roce(0, [LINK_LOCAL; 2]).doctor().expect(
-        "roce-gid",
-        "warn",
-        &["ip address add"],
-    );
+    Machine::new()
+        .roce(0, [LINK_LOCAL; 2])
+        .expect("roce-gid", "warn", &["ip address add"]);
 }
 
 #[test]
@@ -83,16 +77,14 @@ fn a_gid_index_from_a_tutorial_is_corrected() {
 fn roce_is_told_from_infiniband_by_its_link_layer() {
     // `node_type`, from which tools derive the transport, is the same in both.
     let machine = Machine::new();
-    machine.doctor().expect(
+    machine.expect(
         "nic-port",
         "pass",
         &["mlx5_0: InfiniBand, active, 400 Gb/sec"],
     );
-    machine.roce(0, [LINK_LOCAL, IPV4]).doctor().expect(
-        "nic-port",
-        "pass",
-        &["mlx5_0: RoCE v2, active"],
-    );
+    machine
+        .roce(0, [LINK_LOCAL, IPV4])
+        .expect("nic-port", "pass", &["mlx5_0: RoCE v2, active"]);
 }
 
 #[test]
@@ -111,7 +103,6 @@ fn adapters_are_named_by_family() {
             );
     }
     machine
-        .doctor()
         .expect(
             "nic",
             "pass",
@@ -154,16 +145,12 @@ fn the_rdma_stack_is_named_with_its_version() {
     machine
         .fact("verbs", json!({"Ok": null}))
         .file("proc/sys/kernel/osrelease", "6.8.0");
-    machine
-        .doctor()
-        .expect("rdma-stack", "pass", &["the kernel's own, Linux 6.8.0"]);
+    machine.expect("rdma-stack", "pass", &["the kernel's own, Linux 6.8.0"]);
     machine
         .folder("sys/module/mlx_compat")
         .file("sys/module/mlx5_core/version", "24.10-1.1.4\n");
-    machine
-        .doctor()
-        .expect("rdma-stack", "pass", &["MLNX_OFED 24.10-1.1.4"]);
-    machine.fact("uverbs", json!(false)).doctor().expect(
+    machine.expect("rdma-stack", "pass", &["MLNX_OFED 24.10-1.1.4"]);
+    machine.fact("uverbs", json!(false)).expect(
         "rdma-stack",
         "warn",
         &["--device /dev/infiniband"],

@@ -7,13 +7,12 @@ fn acs_that_redirects_warns_and_names_its_bridge() {
     let machine = Machine::new();
     machine
         .bridges(&acs_config(0x0000))
-        .doctor()
         .expect("acs", "pass", &["4 bridges"]);
     machine.file(
         &format!("sys/devices/{SWITCH}/0000:12:01.0/config"),
         acs_config(0x001d),
     );
-    machine.doctor().expect(
+    machine.expect(
         "acs",
         "warn",
         &["0x001d", "for bridge in 0000:12:01.0; do sudo setpci"],
@@ -35,7 +34,7 @@ fn acs_that_cannot_be_read_is_never_a_pass() {
         machine
             .bridges(&clear)
             .file(&format!("sys/devices/{SWITCH}/config"), config);
-        machine.doctor().expect("acs", "unknown", &[reason]);
+        machine.expect("acs", "unknown", &[reason]);
     }
 }
 
@@ -50,7 +49,7 @@ fn acs_on_a_bridge_above_other_devices_does_not_matter() {
         "sys/devices/pci0000:10/0000:10:02.0/config",
         acs_config(0x001d),
     );
-    machine.doctor().expect("acs", "pass", &[]);
+    machine.expect("acs", "pass", &[]);
 }
 
 fn with_iommu(kind: &str) -> Machine {
@@ -69,24 +68,17 @@ fn with_iommu(kind: &str) -> Machine {
 fn an_iommu_that_translates_warns_and_more_softly_in_a_virtual_machine() {
     for kind in ["DMA", "DMA-FQ"] {
         let machine = with_iommu(kind);
-        machine
-            .doctor()
-            .expect("iommu", "warn", &[kind, "slow or hang", "iommu=pt"]);
+        machine.expect("iommu", "warn", &[kind, "slow or hang", "iommu=pt"]);
         machine.file("proc/cpuinfo", "flags\t\t: fpu hypervisor sse\n");
-        machine
-            .doctor()
-            .expect("iommu", "warn", &["usual in a virtual machine"]);
+        machine.expect("iommu", "warn", &["usual in a virtual machine"]);
     }
 }
 
 #[test]
 fn an_iommu_in_passthrough_or_off_passes() {
-    with_iommu("identity")
-        .doctor()
-        .expect("iommu", "pass", &["identity"]);
+    with_iommu("identity").expect("iommu", "pass", &["identity"]);
     Machine::new()
         .folder("sys/kernel/iommu_groups")
-        .doctor()
         .expect("iommu", "pass", &["off"]);
 }
 
@@ -112,7 +104,7 @@ fn the_farther_the_nic_the_stronger_the_warning() {
         let machine = Machine::empty();
         machine.gpu(&format!("{SWITCH}/0000:12:00.0/0000:13:00.0"), 0);
         machine.nic("mlx5_3", &format!("{place}/0000:99:00.0"), numa_node);
-        machine.doctor().expect(
+        machine.expect(
             "gpu-nic-path",
             status,
             &[&format!("GPU0: mlx5_3 by {route}")],

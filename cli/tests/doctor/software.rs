@@ -38,23 +38,17 @@ fn nothing_that_cannot_be_read_passes() {
 #[test]
 fn a_driver_that_does_not_start_fails_with_its_cure() {
     let machine = with_driver_for_cuda_12_8();
-    machine
-        .doctor()
-        .expect("driver", "pass", &["570.86.15, for CUDA 12.8"]);
+    machine.expect("driver", "pass", &["570.86.15, for CUDA 12.8"]);
     machine.fact(
         "cuda",
         json!({"Err": {"Failed": "CUDA_ERROR_SYSTEM_NOT_READY"}}),
     );
-    machine
-        .doctor()
-        .expect("driver", "fail", &["nvidia-fabricmanager"]);
+    machine.expect("driver", "fail", &["nvidia-fabricmanager"]);
     machine.fact(
         "nvml",
         json!({"Err": {"Failed": "driver/library version mismatch"}}),
     );
-    machine
-        .doctor()
-        .expect("driver", "fail", &["version mismatch", "restart"]);
+    machine.expect("driver", "fail", &["version mismatch", "restart"]);
 }
 
 #[test]
@@ -70,7 +64,6 @@ fn the_toolkit_is_held_against_the_driver() {
                 format!("#define CUDA_VERSION {code}\n"),
             )
             .file("usr/local/cuda/bin/nvcc", "")
-            .doctor()
             .expect("cuda-toolkit", status, &[phrase]);
     }
 }
@@ -83,7 +76,6 @@ fn headers_of_another_release_are_named_and_the_binary_is_believed() {
             "usr/include/nccl.h",
             "#define NCCL_MAJOR 2\n#define NCCL_MINOR 27\n#define NCCL_PATCH 3\n",
         )
-        .doctor()
         .expect(
             "nccl",
             "warn",
@@ -112,9 +104,9 @@ fn two_flavours_of_a_wheel_in_one_folder_warn() {
             nccl("2.27.7", "12.9"),
         )
         .folder(&format!("{SITE}/nvidia_nccl_cu12-2.27.7.dist-info"));
-    machine.doctor().expect("wheels", "pass", &[]);
+    machine.expect("wheels", "pass", &[]);
     machine.folder(&format!("{SITE}/nvidia_nccl_cu13-2.28.9.dist-info"));
-    machine.doctor().expect(
+    machine.expect(
         "wheels",
         "warn",
         &["nvidia-nccl-cu13 2.28.9", "&& pip install nvidia-nccl-cu12"],
@@ -133,18 +125,16 @@ fn nvshmem_is_checked_for_the_parts_in_use() {
             "opt/nvshmem/include/non_abi/nvshmem_build_options.h",
             "#define NVSHMEM_IBRC_SUPPORT\n",
         );
-    machine.doctor().expect(
+    machine.expect(
         "nvshmem-build",
         "warn",
         &["ibrc transport is chosen but lacks", "libibverbs.so.1"],
     );
     machine
         .environment(&["NVSHMEM_REMOTE_TRANSPORT=none"])
-        .doctor()
         .expect("nvshmem-build", "pass", &["built without: GDRCopy"]);
     machine
         .environment(&["NVSHMEM_REMOTE_TRANSPORT=ucx"])
-        .doctor()
         .expect(
             "nvshmem-build",
             "warn",
@@ -167,11 +157,9 @@ fn invalid_settings_are_named_with_what_would_do() {
         ("NCCL_SOCKET_IFNAME==eth", "fail", "lo, eth0"),
         ("NCCL_IB_HCA=mlx5_1:1", "warn", "mlx5_0"),
     ] {
-        Machine::new().environment(&[setting]).doctor().expect(
-            "settings",
-            status,
-            &[setting, advice],
-        );
+        Machine::new()
+            .environment(&[setting])
+            .expect("settings", status, &[setting, advice]);
     }
 }
 
@@ -190,7 +178,6 @@ fn valid_settings_pass() {
     ];
     Machine::new()
         .environment(&settings)
-        .doctor()
         .expect("settings", "pass", &["9 settings"]);
 }
 
@@ -198,12 +185,9 @@ fn valid_settings_pass() {
 fn nccl_conf_counts_unless_the_environment_overrides_it() {
     let machine = Machine::new();
     machine.file("etc/nccl.conf", "# NCCL_ALGO=none\nNCCL_DEBUG=loud\n");
-    machine
-        .doctor()
-        .expect("settings", "warn", &["NCCL_DEBUG=loud in /etc/nccl.conf"]);
+    machine.expect("settings", "warn", &["NCCL_DEBUG=loud in /etc/nccl.conf"]);
     machine
         .environment(&["NCCL_DEBUG=WARN"])
-        .doctor()
         .expect("settings", "pass", &[]);
 }
 
@@ -231,16 +215,14 @@ fn a_pmi_dialect_that_the_launcher_does_not_speak_warns() {
         "launchers",
         json!([{"command": "mpirun", "product": "Open MPI 4.1.6", "dialects": ["PMIX"]}]),
     );
-    machine
-        .environment(&["NVSHMEM_BOOTSTRAP_PMI=pmix"])
-        .doctor()
-        .expect("launchers", "pass", &["Open MPI 4.1.6"]);
-    machine
-        .environment(&["NVSHMEM_BOOTSTRAP=PMI"])
-        .doctor()
-        .expect(
-            "launchers",
-            "warn",
-            &["under mpirun each rank is a job of its own"],
-        );
+    machine.environment(&["NVSHMEM_BOOTSTRAP_PMI=pmix"]).expect(
+        "launchers",
+        "pass",
+        &["Open MPI 4.1.6"],
+    );
+    machine.environment(&["NVSHMEM_BOOTSTRAP=PMI"]).expect(
+        "launchers",
+        "warn",
+        &["under mpirun each rank is a job of its own"],
+    );
 }

@@ -1,6 +1,6 @@
 //! `gpucomm compat`.
 
-use crate::{assert_mentions, gpucomm, json, text};
+use crate::{gpucomm, json, prints, text};
 
 #[test]
 fn takes_versions_as_people_type_them() {
@@ -35,8 +35,9 @@ fn takes_versions_as_people_type_them() {
 
 #[test]
 fn a_failure_gives_the_versions_that_would_work() {
-    assert_mentions(
-        &text(&mut gpucomm("compat --nvshmem 2.6 --cuda 12.0"), 1),
+    prints(
+        &mut gpucomm("compat --nvshmem 2.6 --cuda 12.0"),
+        1,
         &["11.0 to 11.8", "NVSHMEM 2.8"],
     );
 }

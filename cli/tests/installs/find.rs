@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::json as value;
 use tempfile::TempDir;
 
-use crate::{assert_mentions, gpucomm, json, text, write};
+use crate::{gpucomm, json, prints, text, write};
 
 fn find(arguments: &str, root: &Path) -> Command {
     let mut command = gpucomm(&format!("find {arguments} --root"));
@@ -45,16 +45,18 @@ fn shows_the_winner_the_others_and_why() {
         found["others"][0]["library"],
         value!(usr.join("lib64/nvshmem/13/libnvshmem_host.so.3"))
     );
-    assert_mentions(
-        &text(&mut find("NVSHMEM --cuda 12.4", root.path()), 0),
+    prints(
+        &mut find("NVSHMEM --cuda 12.4", root.path()),
+        0,
         &[
             "NVSHMEM 3.4.5 for CUDA 12",
             "built for CUDA 13, and CUDA 12 is wanted",
             "finds no nvshmem_bootstrap_mpi.so",
         ],
     );
-    assert_mentions(
-        &text(find("nvshmem", root.path()).env("CUDA_HOME", "/gone"), 1),
+    prints(
+        find("nvshmem", root.path()).env("CUDA_HOME", "/gone"),
+        1,
         &["CUDA_HOME", "Not used"],
     );
 }
@@ -67,8 +69,9 @@ fn a_missing_library_fails_with_the_same_keys_and_the_places_tried() {
         assert_eq!(found.get(key), Some(&value!(null)));
     }
     assert_eq!(found["others"], value!([]));
-    assert_mentions(
-        &text(&mut find("nccl", root.path()), 1),
+    prints(
+        &mut find("nccl", root.path()),
+        1,
         &["opt/nccl", "gpucomm install nccl"],
     );
 }

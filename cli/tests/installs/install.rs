@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{assert_mentions, gpucomm, json, text};
+use crate::{assert_mentions, gpucomm, json, prints, text};
 
 struct Home(TempDir);
 
@@ -106,10 +106,7 @@ fn a_failed_install_leaves_the_old_one_working() {
         ("garbage", "does not load"),
         ("crash", "does not load"),
     ] {
-        assert_mentions(
-            &text(&mut home.install("", play), 1),
-            &[message, "is unchanged"],
-        );
+        prints(&mut home.install("", play), 1, &[message, "is unchanged"]);
         assert_eq!(
             (home.found(), home.copies()),
             ("2.20.5".to_owned(), 1),
@@ -133,8 +130,9 @@ fn an_interrupted_install_leaves_the_old_one_working_and_keeps_others_out_meanwh
             assert!(Instant::now() < deadline, "the installer did not start");
             std::thread::sleep(Duration::from_millis(10));
         }
-        assert_mentions(
-            &text(&mut home.install("", "2.21.5"), 1),
+        prints(
+            &mut home.install("", "2.21.5"),
+            1,
             &["another `gpucomm install`"],
         );
         kill_process(Pid::from_child(&install), signal).unwrap();
@@ -152,10 +150,7 @@ fn an_interrupted_install_leaves_the_old_one_working_and_keeps_others_out_meanwh
 fn another_prefix_comes_with_the_setting_that_finds_it() {
     let home = Home::new();
     let export = format!("export NCCL_HOME='{}'", home.path("libs/nccl").display());
-    assert_mentions(
-        &text(&mut home.install("--prefix libs", "2.20.5"), 0),
-        &[&export],
-    );
+    prints(&mut home.install("--prefix libs", "2.20.5"), 0, &[&export]);
     assert_eq!(
         json(
             gpucomm("find nccl").env("NCCL_HOME", home.path("libs/nccl")),
@@ -169,8 +164,9 @@ fn another_prefix_comes_with_the_setting_that_finds_it() {
 fn a_folder_of_the_users_own_is_never_replaced() {
     let home = Home::new();
     crate::write(&home.path("libs/nccl/mine"), "");
-    assert_mentions(
-        &text(&mut home.install("--prefix libs", "2.20.5"), 1),
+    prints(
+        &mut home.install("--prefix libs", "2.20.5"),
+        1,
         &["gpucomm did not make"],
     );
     assert!(home.path("libs/nccl/mine").exists());
@@ -179,20 +175,24 @@ fn a_folder_of_the_users_own_is_never_replaced() {
 #[test]
 fn what_cannot_be_installed_is_explained_before_any_download() {
     let home = Home::new();
-    assert_mentions(
-        &text(&mut home.install("--version 2.14.3", "2.14.3"), 1),
+    prints(
+        &mut home.install("--version 2.14.3", "2.14.3"),
+        1,
         &["2.16.2"],
     );
-    assert_mentions(
-        &text(&mut home.install("gdrcopy", ""), 2),
+    prints(
+        &mut home.install("gdrcopy", ""),
+        2,
         &["GDRCopy has no package"],
     );
-    assert_mentions(
-        &text(&mut home.install("nvshmem --version 2.20", ""), 2),
+    prints(
+        &mut home.install("nvshmem --version 2.20", ""),
+        2,
         &["a single library"],
     );
-    assert_mentions(
-        &text(home.install("", "").env("PATH", "/nowhere"), 1),
+    prints(
+        home.install("", "").env("PATH", "/nowhere"),
+        1,
         &["neither pip nor conda"],
     );
     assert!(!home.path("request").exists());

@@ -24,6 +24,14 @@ fn text(command: &mut Command, status: i32) -> String {
     String::from_utf8([stdout, stderr].concat()).unwrap()
 }
 
+/// Like [`text`], and checks that each of `parts` was printed.
+#[track_caller]
+fn prints(command: &mut Command, status: i32, parts: &[&str]) -> String {
+    let text = text(command, status);
+    assert_mentions(&text, parts);
+    text
+}
+
 #[track_caller]
 fn json(command: &mut Command, status: i32) -> Value {
     serde_json::from_slice(&expect(command.arg("--json"), status).stdout).unwrap()

@@ -78,99 +78,66 @@ fn utf_16_is_read() {
     }
 }
 
+#[track_caller]
+fn refused(text: &str, message: &str) {
+    let output = topo(text, &[]);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(errors.contains(message), "wanted {message}, got {errors}");
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
+}
+
 #[test]
-fn damage_that_loses_something_names_its_line() {
-    let without_line = |start: &str| {
-        each_line(|line| {
-            if line.starts_with(start) {
-                String::new()
-            } else {
-                line.into()
-            }
-        })
-    };
-    for (text, message) in [
+fn a_changed_cell_names_its_line() {
+    for (from, to, message) in [
+        ("PHB", "PHX", "line 3: `PHX` under `NIC0` is not a path"),
+        ("\tPHB", "", "line 3: `GPU1` has 5 paths for 6 devices"),
+        ("\tPHB", "\tPHB\tPHB", "line 3: `GPU1` has 7 paths"),
+        ("\tPHB", "\nPHB", "line 3: `GPU1` has 3 paths"),
         (
-            TABLE.replacen("PHB", "PHX", 1),
-            "line 3: `PHX` under `NIC0` is not a path",
-        ),
-        (
-            TABLE.replacen("\tPHB", "", 1),
-            "line 3: `GPU1` has 5 paths for 6 devices",
-        ),
-        (
-            TABLE.replacen("\tPHB", "\tPHB\tPHB", 1),
-            "line 3: `GPU1` has 7 paths",
-        ),
-        (
-            TABLE.replacen("\tPHB", "\nPHB", 1),
-            "line 3: `GPU1` has 3 paths",
-        ),
-        (
-            TABLE.replacen("PHB", "PIX", 1),
+            "PHB",
+            "PIX",
             "line 5: the path from `NIC0` to `GPU1` is PHB, but line 3 says PIX",
         ),
-        (
-            TABLE.replacen("NV4\t X ", " X \tNV4", 1),
-            "line 3: X belongs under `GPU1`",
-        ),
-        (
-            TABLE.replacen("PHB", "NV2", 1),
-            "line 3: NVLinks join only GPUs",
-        ),
-        (
-            TABLE.replacen("\nGPU2", "\nGPU7", 1),
-            "line 4: `GPU7` is not a column",
-        ),
-        (
-            TABLE.replacen("\nGPU2", "\nGPU1", 1),
-            "line 4: a second row for `GPU1`",
-        ),
-        (
-            TABLE.replacen("NIC2", "NIC1", 1),
-            "line 1: `NIC1` appears twice",
-        ),
-        (
-            without_line("GPU2"),
-            "line 1: there is a column for GPU2 but no row",
-        ),
-        (
-            TABLE.replace("mlx5_4", ""),
-            "line 16: no device name follows",
-        ),
-        (
-            format!("{TABLE}NIC0: other"),
-            "line 19: a second name for NIC0",
-        ),
-        (TABLE.repeat(2), "line 20: a second row for GPU0"),
-        (
-            "\nbash: nvidia-smi: command not found".into(),
-            "line 2: no row",
-        ),
-        (String::new(), "it is empty"),
+        ("NV4\t X ", " X \tNV4", "line 3: X belongs under `GPU1`"),
+        ("PHB", "NV2", "line 3: NVLinks join only GPUs"),
+        ("\nGPU2", "\nGPU7", "line 4: `GPU7` is not a column"),
+        ("\nGPU2", "\nGPU1", "line 4: a second row for `GPU1`"),
+        ("NIC2", "NIC1", "line 1: `NIC1` appears twice"),
     ] {
-        let output = topo(text, &[]);
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(errors.contains(message), "wanted {message}, got {errors}");
-        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
+        refused(&TABLE.replacen(from, to, 1), message);
     }
+}
+
+#[test]
+fn a_missing_or_extra_part_names_its_line() {
+    let rows: Vec<_> = TABLE.lines().filter(|it| !it.starts_with("GPU2")).collect();
+    refused(
+        &rows.join("\n"),
+        "line 1: there is a column for GPU2 but no row",
+    );
+    refused(
+        &TABLE.replace("mlx5_4", ""),
+        "line 16: no device name follows",
+    );
+    refused(
+        &format!("{TABLE}NIC0: other"),
+        "line 19: a second name for NIC0",
+    );
+    refused(&TABLE.repeat(2), "line 20: a second row for GPU0");
+    refused("\nbash: nvidia-smi: command not found", "line 2: no row");
+    refused("", "it is empty");
 }
 
 #[test]
 fn input_above_1_mib_is_refused() {
     let padded = |length: usize| TABLE.to_owned() + &"\n".repeat(length - TABLE.len());
     assert_eq!(json(padded(1 << 20)), json(TABLE));
-    let output = topo(padded((1 << 20) + 1), &[]);
-    assert_eq!(output.status.code(), Some(2));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("larger than 1 MiB"));
+    refused(&padded((1 << 20) + 1), "larger than 1 MiB");
 }
 
 #[test]
 fn a_header_with_endless_columns_is_refused() {
-    let columns = (0..50_000)
-        .map(|gpu| format!("GPU{gpu} "))
-        .collect::<Vec<_>>()
-        .concat();
-    let output = topo(columns + "\nGPU0 X", &[]);
-    assert!(String::from_utf8_lossy(&output.stderr).contains("line 1: more than 512 devices"));
+    let columns: Vec<_> = (0..50_000).map(|gpu| format!("GPU{gpu} ")).collect();
+    let text = columns.concat() + "\nGPU0 X";
+    refused(&text, "line 1: more than 512 devices");
 }

@@ -174,35 +174,21 @@ extern "C" fn cuMemcpyAsync(target: Out<u8>, source: In<u8>, len: usize, stream:
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8Async(target: Address, value: u8, count: usize, stream: Handle) -> Status {
-    queued("cuMemsetD8Async", |name| {
-        fill(name, target, &[value], count, stream)
-    })
+macro_rules! fills {
+    ($($name:ident $type:ty,)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(target: Address, value: $type, count: usize, stream: Handle) -> Status {
+            queued(stringify!($name), |name| {
+                fill(name, target, &value.to_ne_bytes(), count, stream)
+            })
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD16Async(
-    target: Address,
-    value: u16,
-    count: usize,
-    stream: Handle,
-) -> Status {
-    queued("cuMemsetD16Async", |name| {
-        fill(name, target, &value.to_ne_bytes(), count, stream)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD32Async(
-    target: Address,
-    value: u32,
-    count: usize,
-    stream: Handle,
-) -> Status {
-    queued("cuMemsetD32Async", |name| {
-        fill(name, target, &value.to_ne_bytes(), count, stream)
-    })
+fills! {
+    cuMemsetD8Async u8,
+    cuMemsetD16Async u16,
+    cuMemsetD32Async u32,
 }
 
 /// Despite its name, this does not wait.

@@ -9,8 +9,8 @@ use super::config::Config;
 use super::{IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, call, cuda_failed, remember};
 use crate::cuda::context::Context;
 use crate::ffi::{Failure, Handles, Out, Result, Status, ensure, lock};
-use crate::mail::{Circle, Topic};
-use crate::memory::{self, Address, Charge, Kind};
+use crate::mail::{Peers, Topic};
+use crate::memory::{self, Address, Kind, Reservation};
 use crate::task::{self, Series, Work};
 use crate::{doorbell, engine, fault, os};
 
@@ -24,9 +24,9 @@ pub struct Communicator {
     pub context: Context,
     pub config: Config,
     /// For calls that meet on the host.
-    pub host: Circle,
+    pub host: Peers,
     /// For operations that meet on the GPU.
-    pub device: Circle,
+    pub device: Peers,
     pub series: Series,
     /// Cloned by each captured operation.
     pub graphs: Arc<()>,
@@ -36,9 +36,9 @@ pub struct Communicator {
     pub aborted: AtomicBool,
     pub error: AtomicI32,
     /// A non-blocking call that is still in progress.
-    pub pending: Mutex<Option<Work>>,
+    pub in_progress: Mutex<Option<Work>>,
     counters: Mutex<BTreeMap<Topic, u64>>,
-    _footprint: Charge,
+    _footprint: Reservation,
 }
 
 impl Communicator {
@@ -52,8 +52,8 @@ impl Communicator {
         Ok(Arc::new(Self {
             context,
             config,
-            host: Circle::new(topic.and("host"), rank, size),
-            device: Circle::new(topic.and("device"), rank, size),
+            host: Peers::new(topic.and("host"), rank, size),
+            device: Peers::new(topic.and("device"), rank, size),
             series: Series::default(),
             graphs: Arc::default(),
             suspended: false.into(),
@@ -61,9 +61,9 @@ impl Communicator {
             revoked: false.into(),
             aborted: false.into(),
             error: 0.into(),
-            pending: Mutex::new(None),
+            in_progress: Mutex::new(None),
             counters: Mutex::default(),
-            _footprint: Charge::new(context.device, FOOTPRINT).map_err(cuda_failed)?,
+            _footprint: Reservation::new(context.device, FOOTPRINT).map_err(cuda_failed)?,
         }))
     }
 
@@ -71,7 +71,7 @@ impl Communicator {
     pub fn ready(handle: usize) -> Result<Arc<Self>> {
         let this = COMMUNICATORS.get(handle)?;
         ensure!(
-            lock(&this.pending).is_none(),
+            lock(&this.in_progress).is_none(),
             INVALID_ARGUMENT,
             "the communicator's last call is still in progress"
         );
@@ -161,12 +161,12 @@ impl Communicator {
 
     /// Moves a non-blocking call on, and gives the communicator's state.
     fn progress(&self) -> Status {
-        let mut pending = lock(&self.pending);
-        if let Some(work) = pending.as_mut() {
+        let mut in_progress = lock(&self.in_progress);
+        if let Some(work) = in_progress.as_mut() {
             let Some(outcome) = task::poll(work.as_mut()) else {
                 return IN_PROGRESS;
             };
-            *pending = None;
+            *in_progress = None;
             if let Err(failure) = outcome {
                 failure.report("a non-blocking NCCL call");
                 self.fail(&failure, failure.status.min(INVALID_USAGE));

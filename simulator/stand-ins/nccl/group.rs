@@ -157,7 +157,7 @@ fn run(batches: Vec<Batch>) -> Result {
     for communicator in communicators {
         let shared = shared.clone();
         let mut asked = false;
-        *lock(&communicator.pending) = Some(Box::pin(task::until(move || {
+        *lock(&communicator.in_progress) = Some(Box::pin(task::until(move || {
             let (whole, outcome) = &mut *lock(&shared);
             if std::mem::replace(&mut asked, true) && outcome.is_none() {
                 *outcome = task::poll(whole.as_mut());

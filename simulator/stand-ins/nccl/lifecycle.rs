@@ -73,7 +73,7 @@ extern "C" fn ncclCommAbort(handle: usize) -> Status {
             let communicator = COMMUNICATORS.remove(handle)?;
             communicator.aborted.store(true, Ordering::SeqCst);
             communicator.revoke();
-            lock(&communicator.pending).take();
+            lock(&communicator.in_progress).take();
             wait_for_graphs("ncclCommAbort", &communicator);
         }
         Ok(())

@@ -56,9 +56,8 @@ extern "C" fn nvshmemx_sync_all_on_stream(stream: Handle) {
 extern "C" fn nvshmemx_barrier_on_stream(team: team::Id, stream: Handle) -> Status {
     const NAME: &str = "nvshmemx_barrier_on_stream";
     fatal_with_status(NAME, |world| {
-        world
-            .require_own_gpu()
-            .and_then(|()| meet(NAME, world, team, true, stream))
+        world.require_own_gpu()?;
+        meet(NAME, world, team, true, stream)
     })
 }
 
@@ -66,9 +65,8 @@ extern "C" fn nvshmemx_barrier_on_stream(team: team::Id, stream: Handle) -> Stat
 extern "C" fn nvshmemx_team_sync_on_stream(team: team::Id, stream: Handle) -> Status {
     const NAME: &str = "nvshmemx_team_sync_on_stream";
     fatal_with_status(NAME, |world| {
-        world
-            .require_own_gpu()
-            .and_then(|()| meet(NAME, world, team, false, stream))
+        world.require_own_gpu()?;
+        meet(NAME, world, team, false, stream)
     })
 }
 
@@ -197,65 +195,24 @@ fn issue(
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn nvshmemx_broadcastmem_on_stream(
-    team: team::Id,
-    target: Address,
-    source: Address,
-    len: usize,
-    root: c_int,
-    stream: Handle,
-) -> Status {
-    let pattern = Pattern::Broadcast {
-        root: root as usize,
-    };
-    issue(
-        "nvshmemx_broadcastmem_on_stream",
-        pattern,
-        team,
-        target,
-        source,
-        len,
-        stream,
-    )
+/// Exports the collectives that only move bytes.
+macro_rules! moves {
+    ($($name:ident $pattern:ident $(($root:ident))?,)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(
+            team: team::Id, target: Address, source: Address, len: usize, $($root: c_int,)?
+            stream: Handle,
+        ) -> Status {
+            let pattern = Pattern::$pattern $({ root: $root as usize })?;
+            issue(stringify!($name), pattern, team, target, source, len, stream)
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn nvshmemx_fcollectmem_on_stream(
-    team: team::Id,
-    target: Address,
-    source: Address,
-    len: usize,
-    stream: Handle,
-) -> Status {
-    issue(
-        "nvshmemx_fcollectmem_on_stream",
-        Pattern::Collect,
-        team,
-        target,
-        source,
-        len,
-        stream,
-    )
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvshmemx_alltoallmem_on_stream(
-    team: team::Id,
-    target: Address,
-    source: Address,
-    len: usize,
-    stream: Handle,
-) -> Status {
-    issue(
-        "nvshmemx_alltoallmem_on_stream",
-        Pattern::AllToAll,
-        team,
-        target,
-        source,
-        len,
-        stream,
-    )
+moves! {
+    nvshmemx_broadcastmem_on_stream Broadcast(root),
+    nvshmemx_fcollectmem_on_stream Collect,
+    nvshmemx_alltoallmem_on_stream AllToAll,
 }
 
 /// Exports the reduction and the reduce-scatter for each type with each operator.

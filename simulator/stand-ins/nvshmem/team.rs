@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{INVALID_VALUE, World, fatal, world};
 use crate::ffi::{self, Failure, Out, Result, Status, ensure, lock, new_handle};
-use crate::mail::{Circle, Topic};
+use crate::mail::{Peers, Topic};
 use crate::settings::{NvshmemMode, SETTINGS};
 use crate::task;
 
@@ -19,9 +19,9 @@ const INVALID: Id = -1;
 
 pub struct Team {
     /// For calls that meet on the host.
-    pub host: Circle,
+    pub host: Peers,
     /// For operations that meet on the GPU.
-    pub device: Circle,
+    pub device: Peers,
     /// The world's number for each member.
     members: Vec<usize>,
 }
@@ -29,8 +29,8 @@ pub struct Team {
 impl Team {
     pub fn new(topic: Topic, rank: usize, members: Vec<usize>) -> Self {
         Self {
-            host: Circle::new(topic.and("host"), rank, members.len()),
-            device: Circle::new(topic.and("device"), rank, members.len()),
+            host: Peers::new(topic.and("host"), rank, members.len()),
+            device: Peers::new(topic.and("device"), rank, members.len()),
             members,
         }
     }

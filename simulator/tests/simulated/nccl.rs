@@ -38,13 +38,8 @@ impl Rank {
         let mut config = ncclConfig_t::new(nccl.version());
         config.blocking = blocking.into();
         let (mut comm, rank) = (ptr::null_mut(), job.rank() as i32);
-        let status = c!(nccl.ncclCommInitRankConfig()?(
-            &mut comm,
-            job.size() as i32,
-            id,
-            rank,
-            &mut config
-        ));
+        let init = nccl.ncclCommInitRankConfig()?;
+        let status = c!(init(&mut comm, job.size() as i32, id, rank, &mut config));
         anyhow::ensure!(
             status == if blocking { OK } else { IN_PROGRESS },
             "init gave {status:?}"
@@ -200,34 +195,12 @@ fn an_operation_waits_for_an_absent_peer_until_it_is_aborted() {
 fn two_ranks_that_both_send_first_need_a_group() {
     frozen(2).run(|job| {
         let rank = Rank::connect(job, true)?;
-        let (nccl, peer, stream) = (
-            rank.nccl,
-            1 - job.rank() as i32,
-            rank.stream.cu_stream().cast(),
-        );
+        let (nccl, peer) = (rank.nccl, 1 - job.rank() as i32);
         let swap = || -> Result<()> {
-            assert_eq!(
-                c!(nccl.ncclSend()?(
-                    rank.at(1),
-                    1,
-                    INT,
-                    peer,
-                    rank.comm,
-                    stream
-                )),
-                OK
-            );
-            assert_eq!(
-                c!(nccl.ncclRecv()?(
-                    rank.at(0),
-                    1,
-                    INT,
-                    peer,
-                    rank.comm,
-                    stream
-                )),
-                OK
-            );
+            let (send, receive) = (nccl.ncclSend()?, nccl.ncclRecv()?);
+            let (comm, stream) = (rank.comm, rank.stream.cu_stream().cast());
+            assert_eq!(c!(send(rank.at(1), 1, INT, peer, comm, stream)), OK);
+            assert_eq!(c!(receive(rank.at(0), 1, INT, peer, comm, stream)), OK);
             Ok(())
         };
         assert_eq!(c!(nccl.ncclGroupStart()?()), OK);

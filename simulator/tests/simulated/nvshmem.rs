@@ -20,22 +20,10 @@ fn init(job: &Job) -> Result<(&'static Library, i32)> {
     id.internal = std::array::from_fn(|i| shared[i] as _);
     let mut attributes = nvshmemx_init_attr_t::new(library.version());
     let (rank, size) = (job.rank() as i32, job.size() as i32);
-    assert_eq!(
-        c!(library.nvshmemx_set_attr_uniqueid_args()?(
-            rank,
-            size,
-            &id,
-            &mut attributes
-        )),
-        0
-    );
-    Ok((
-        library,
-        c!(library.nvshmemx_hostlib_init_attr()?(
-            WITH_UNIQUE_ID,
-            &mut attributes
-        )),
-    ))
+    let set_id = library.nvshmemx_set_attr_uniqueid_args()?;
+    assert_eq!(c!(set_id(rank, size, &id, &mut attributes)), 0);
+    let init = library.nvshmemx_hostlib_init_attr()?;
+    Ok((library, c!(init(WITH_UNIQUE_ID, &mut attributes))))
 }
 
 /// A PE with two symmetric bytes that hold its number.
@@ -83,7 +71,7 @@ impl Pe {
         Ok(())
     }
 
-    fn settled(&self, job: &Job) -> Result<[u8; 2]> {
+    fn read_when_idle(&self, job: &Job) -> Result<[u8; 2]> {
         let mut bytes = [0; 2];
         self.stream.synchronize()?;
         job.barrier()?;
@@ -98,9 +86,9 @@ fn a_non_blocking_put_lands_only_at_the_quiet() {
     frozen(2).run(|job| {
         let (pe, me) = (Pe::new(job)?, job.rank() as u8);
         pe.put_nbi(1, 1 - i32::from(me))?;
-        assert_eq!(pe.settled(job)?, [me, me]);
+        assert_eq!(pe.read_when_idle(job)?, [me, me]);
         pe.quiet()?;
-        assert_eq!(pe.settled(job)?, [me, 1 - me]);
+        assert_eq!(pe.read_when_idle(job)?, [me, 1 - me]);
         Ok(())
     });
 }
@@ -155,13 +143,8 @@ fn team_calls_end_the_process_on_a_shared_gpu_without_mps() {
         simulation.run(|job| {
             let pe = Pe::new(job)?;
             assert_eq!(c!(pe.library.nvshmemx_init_status()?()), status);
-            assert_eq!(
-                c!(pe.library.nvshmemx_barrier_on_stream()?(
-                    0,
-                    pe.stream.cu_stream().cast()
-                )),
-                0
-            );
+            let barrier = pe.library.nvshmemx_barrier_on_stream()?;
+            assert_eq!(c!(barrier(0, pe.stream.cu_stream().cast())), 0);
             Ok(pe.stream.synchronize()?)
         });
     }

@@ -2,11 +2,9 @@
 //!
 //! `leaks [CYCLES]` runs 1,000 cycles by default, and a tenth of that for communicators.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cudarc::driver::CudaContext;
 use nccl::{Buckets, Communicator, Job, Shared, Sum, WindowOptions};
 use nvshmem::World;
 
@@ -22,7 +20,8 @@ struct Usage {
 
 impl Usage {
     /// Measures while all ranks are still, since they may share the GPU.
-    fn measure(job: &Job, context: &CudaContext) -> Result<Self> {
+    fn measure(job: &Job) -> Result<Self> {
+        let context = job.device()?;
         context.synchronize()?;
         job.barrier()?;
         // Threads that have been told to end need a moment.
@@ -38,29 +37,23 @@ impl Usage {
     }
 }
 
-struct Cycles {
-    job: Job,
-    context: Arc<CudaContext>,
-}
-
-impl Cycles {
-    fn run(&self, name: &str, cycles: usize, mut cycle: impl FnMut() -> Result<()>) -> Result<()> {
-        // The first cycles load kernels and start the libraries' own threads.
-        (0..3).try_for_each(|_| cycle())?;
-        let before = Usage::measure(&self.job, &self.context)?;
-        (0..cycles).try_for_each(|_| cycle())?;
-        let after = Usage::measure(&self.job, &self.context)?;
-        ensure!(
-            after.free_gpu_bytes >= before.free_gpu_bytes
-                && after.descriptors <= before.descriptors
-                && after.threads <= before.threads,
-            "{cycles} cycles of {name} leak: {before:?} before, {after:?} after"
-        );
-        if self.job.rank() == 0 {
-            println!("{cycles} cycles of {name}: {after:?}");
-        }
-        Ok(())
+/// Runs `cycle` many times, and fails if the process then holds more than before.
+fn check(job: &Job, name: &str, cycles: usize, cycle: impl Fn() -> Result<()>) -> Result<()> {
+    // The first cycles load kernels and start the libraries' own threads.
+    (0..3).try_for_each(|_| cycle())?;
+    let before = Usage::measure(job)?;
+    (0..cycles).try_for_each(|_| cycle())?;
+    let after = Usage::measure(job)?;
+    ensure!(
+        after.free_gpu_bytes >= before.free_gpu_bytes
+            && after.descriptors <= before.descriptors
+            && after.threads <= before.threads,
+        "{cycles} cycles of {name} leak: {before:?} before, {after:?} after"
+    );
+    if job.rank() == 0 {
+        println!("{cycles} cycles of {name}: {after:?}");
     }
+    Ok(())
 }
 
 fn main() -> Result<()> {
@@ -70,23 +63,19 @@ fn main() -> Result<()> {
     let job = Job::from_env()?;
     let context = job.device()?;
     let stream = context.new_stream()?;
-    let cycles = Cycles {
-        job: job.clone(),
-        context: context.clone(),
-    };
 
-    cycles.run("a communicator", count / 10, || {
+    check(&job, "a communicator", count / 10, || {
         let comm = Communicator::connect(&job, &stream)?;
         Ok(comm.barrier()?)
     })?;
 
     let comm = Communicator::connect(&job, &stream)?;
-    cycles.run("a stream, a buffer and a completion", count, || {
+    check(&job, "a stream, a buffer and a completion", count, || {
         let side = comm.with_stream(&context.new_stream()?)?;
         side.all_reduce_in_place(&mut stream.alloc_zeros::<f32>(LEN)?, Sum)?;
         Ok(side.completion()?.wait()?)
     })?;
-    cycles.run("registered memory and a window", count, || {
+    check(&job, "registered memory and a window", count, || {
         let mut buffer = comm.alloc::<f32>(LEN)?;
         let registration = comm.register(&buffer)?;
         comm.all_reduce_in_place(&mut buffer, Sum)?;
@@ -95,28 +84,28 @@ fn main() -> Result<()> {
             .window(&mut buffer, WindowOptions::symmetric())?
             .deregister()?)
     })?;
-    cycles.run("a graph", count, || {
+    check(&job, "a graph", count, || {
         let mut buffer = Shared::new(stream.alloc_zeros::<f32>(LEN)?);
         let mut graph =
             comm.capture(|it| it.step(|it| it.all_reduce_in_place(&mut buffer, Sum)))?;
         graph.launch()?;
         Ok(comm.synchronize()?)
     })?;
-    cycles.run("buckets", count, || {
+    check(&job, "buckets", count, || {
         Buckets::<f32>::new(&comm, &[LEN, 3], Sum)?.finish()?;
         Ok(comm.synchronize()?)
     })?;
     comm.finalize()?;
 
     let world = World::init(&job)?;
-    cycles.run("symmetric memory", count, || {
+    check(&job, "symmetric memory", count, || {
         // Larger, since NVSHMEM takes memory from the driver 512 MiB at a time.
         let buffer = world.alloc::<f32>(16 * LEN)?;
         buffer.put_value(0, 1.0, (world.my_pe() + 1) % world.n_pes(), &stream)?;
         Ok(world.barrier_all(&stream)?)
     })?;
     if !world.is_limited() {
-        cycles.run("a team", count, || {
+        check(&job, "a team", count, || {
             let team = world.team().split_strided(0, 1, world.n_pes())?;
             Ok(team.iter().try_for_each(|team| team.barrier(&stream))?)
         })?;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use cudarc::driver::sys::CUstream;
 use nccl::{Communicator, Job};
 
-use crate::contest::{Contender, on_stream};
+use crate::timing::{Contender, on_stream};
 
 /// `struct work` of `baseline.c`.
 #[repr(C)]

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use nccl::{Communicator, Job, Sum};
 
 use crate::baseline::free_port;
-use crate::contest::hold;
+use crate::timing::time_in_turns;
 
 const ROUNDS: usize = 11;
 
@@ -49,7 +49,7 @@ pub fn compare(program: &Path) -> Result<()> {
             root,
         )
     };
-    hold(
+    time_in_turns(
         &job,
         "start to first result",
         ROUNDS,

@@ -3,8 +3,8 @@
 //! `suite/compare/run` builds the C side and starts this.
 
 mod baseline;
-mod contest;
 mod init;
+mod timing;
 mod works;
 
 use std::path::PathBuf;
@@ -42,8 +42,8 @@ fn main() -> anyhow::Result<()> {
         "the simulator's speed means nothing; run this on a GPU"
     );
     match Part::parse() {
-        Part::Host { library, torch } => works::Arena::new(&library, torch.as_deref())?.host(),
-        Part::Pair { library, torch } => works::Arena::new(&library, torch.as_deref())?.pair(),
+        Part::Host { library, torch } => works::Comparison::new(&library, torch.as_deref())?.host(),
+        Part::Pair { library, torch } => works::Comparison::new(&library, torch.as_deref())?.pair(),
         Part::Init { program } => init::compare(&program),
         Part::FirstResult {
             rank,

@@ -11,7 +11,7 @@ use nccl::{Buckets, Communicator, Job, RawBuffer, Sum, UniqueId};
 use nvshmem::World;
 
 use crate::baseline::{C, Torch};
-use crate::contest::{Contender, hold, on_stream};
+use crate::timing::{Contender, on_stream, time_in_turns};
 
 const ROUNDS: usize = 61;
 /// Each size, with the calls in one turn.
@@ -23,7 +23,7 @@ const SIZES: [(usize, usize); 5] = [
     (64 << 20, 2),
 ];
 
-pub struct Arena {
+pub struct Comparison {
     job: Job,
     comm: Communicator,
     cudarc: Comm,
@@ -31,7 +31,7 @@ pub struct Arena {
     torch: Option<Torch>,
 }
 
-impl Arena {
+impl Comparison {
     pub fn new(library: &Path, torch: Option<&Path>) -> Result<Self> {
         let job = Job::from_env()?;
         let torch = torch.map(|script| Torch::start(&job, script)).transpose()?;
@@ -67,7 +67,7 @@ impl Arena {
         );
         let buffer = self.zeros(256)?;
         let at = vec![self.address(&buffer)];
-        // SAFETY: `buffer` holds 256 elements and outlives the contest.
+        // SAFETY: `buffer` holds 256 elements and outlives the timing.
         let mut contenders = vec![unsafe {
             self.c
                 .contender(&self.comm, "all_reduce", (at.clone(), at), 256, CALLS)
@@ -90,7 +90,7 @@ impl Arena {
                 checked(comm.all_reduce_in_place(&mut buffer, &ReduceOp::Sum))
             }));
         }
-        // SAFETY: `buffer` holds 256 elements and outlives the contest.
+        // SAFETY: `buffer` holds 256 elements and outlives the timing.
         let mut raw = unsafe { RawBuffer::<f32>::new(self.address(&buffer), 256) };
         contenders.push(repeat("gpucomm, raw", self.stream(), CALLS, move || {
             Ok(self.comm.all_reduce_in_place(&mut raw, Sum)?)
@@ -104,7 +104,7 @@ impl Arena {
             Ok(unsafe { result::stream::is_capturing(plain.cu_stream()) }.map(drop)?)
         }));
         contenders.extend(self.torch("all_reduce", 1, 256, CALLS));
-        hold(&self.job, "host cost of a call", ROUNDS, CALLS, contenders)
+        time_in_turns(&self.job, "host cost of a call", ROUNDS, CALLS, contenders)
     }
 
     pub fn pair(&self) -> Result<()> {
@@ -129,7 +129,7 @@ impl Arena {
                 Ok(world.barrier_all(self.stream())?)
             }),
         ];
-        hold(&self.job, "barrier", ROUNDS, CALLS, contenders)
+        time_in_turns(&self.job, "barrier", ROUNDS, CALLS, contenders)
     }
 
     fn collective(&self, operation: &str, (bytes, calls): (usize, usize)) -> Result<()> {
@@ -138,7 +138,7 @@ impl Arena {
         let (src, dst) = (self.zeros(count)?, RefCell::new(self.zeros(len)?));
         let ends = (vec![self.address(&src)], vec![self.address(&*dst.borrow())]);
         let mut contenders = vec![
-            // SAFETY: the buffers have those lengths and outlive the contest.
+            // SAFETY: the buffers have those lengths and outlive the timing.
             unsafe { self.c.contender(&self.comm, operation, ends, count, calls) },
             repeat("gpucomm", self.stream(), calls, || match gathers {
                 true => Ok(self.comm.all_gather(&src, &mut *dst.borrow_mut())?),
@@ -154,7 +154,7 @@ impl Arena {
             }),
         ];
         contenders.extend(self.torch(operation, 1, count, calls));
-        hold(
+        time_in_turns(
             &self.job,
             &format!("{operation} {bytes} B"),
             ROUNDS,
@@ -179,7 +179,7 @@ impl Arena {
             .collect();
         let buckets = RefCell::new(Buckets::<f32>::new(&self.comm, &[LEN; TENSORS], Sum)?);
         let mut contenders = vec![
-            // SAFETY: each tensor has that length and outlives the contest.
+            // SAFETY: each tensor has that length and outlives the timing.
             unsafe {
                 self.c
                     .contender(&self.comm, "all_reduce", (at.clone(), at), LEN, CALLS)
@@ -198,14 +198,14 @@ impl Arena {
             }),
         ];
         contenders.extend(self.torch("all_reduce", TENSORS, LEN, CALLS));
-        hold(&self.job, "200 tensors of 4 KiB", ROUNDS, CALLS, contenders)
+        time_in_turns(&self.job, "200 tensors of 4 KiB", ROUNDS, CALLS, contenders)
     }
 
     fn put(&self, world: &World, (bytes, calls): (usize, usize)) -> Result<()> {
         let (len, calls, peer) = (bytes / 4, calls * 10, (world.my_pe() + 1) % world.n_pes());
         let (src, dst) = (world.alloc::<f32>(len)?, world.alloc::<f32>(len)?);
         let contenders = vec![
-            // SAFETY: both are symmetric, have that length and outlive the contest.
+            // SAFETY: both are symmetric, have that length and outlive the timing.
             unsafe {
                 self.c.contender(
                     &self.comm,
@@ -219,7 +219,7 @@ impl Arena {
                 Ok(dst.put(&src, peer, self.stream())?)
             }),
         ];
-        hold(
+        time_in_turns(
             &self.job,
             &format!("put {bytes} B"),
             ROUNDS,

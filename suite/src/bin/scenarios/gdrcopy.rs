@@ -9,7 +9,9 @@ use anyhow::{Result, ensure};
 use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::Job;
 
-use crate::harness::{SIZES, Suite, expect_equal, expect_error, is_simulated, skip};
+use crate::harness::{
+    SIZES, Suite, expect_equal, expect_error, is_simulated, on_all_ranks, require, skip,
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -17,11 +19,7 @@ pub fn run(suite: &mut Suite) -> Result<()> {
     let job = suite.job().clone();
     let stream = job.device()?.new_stream()?;
     let opened = Gdr::open();
-    let everywhere = job
-        .all_gather(&[opened.is_ok().into()])?
-        .concat()
-        .iter()
-        .all(|&ok| ok == 1);
+    let everywhere = on_all_ranks(&job, opened.is_ok())?;
     let gdr = match opened {
         Ok(gdr) if everywhere => gdr,
         Ok(_) => return skip("another rank cannot open GDRCopy"),
@@ -111,9 +109,7 @@ fn flag<T: Word>(gdr: &Gdr, stream: &Arc<CudaStream>, raised: T) -> Result<()> {
 }
 
 fn options(gdr: &Gdr, stream: &Arc<CudaStream>) -> Result<()> {
-    if !gdr.can_force_pcie()? {
-        return skip("these drivers cannot force PCIe");
-    }
+    require(gdr.can_force_pcie()?, "these drivers cannot force PCIe")?;
     let words = alloc::<u32>(1, stream)?;
     let options = MapOptions::new().force_pcie();
     let usual = gdr.map_with(&words, options)?.caching();

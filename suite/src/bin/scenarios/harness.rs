@@ -1,30 +1,74 @@
 //! Runs scenarios in step on all ranks, and counts them.
 
-use std::fmt::{self, Debug, Display};
+use std::fmt::{Debug, Display};
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use gpucomm_bootstrap::Job;
 
 /// The lengths that every data-moving operation is tried with: none, one, odd and large.
 pub const SIZES: [usize; 4] = [0, 1, 37, 70_001];
 
 /// The error of a scenario that cannot run here. Every rank must reach the same decision.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Skipped(String);
-
-impl Display for Skipped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Skipped {}
 
 /// Ends a scenario, or a whole section, as skipped.
 pub fn skip<T>(reason: impl Display) -> Result<T> {
     Err(Skipped(reason.to_string()).into())
 }
+
+/// Goes on if `is_met`, and otherwise ends the scenario as skipped.
+pub fn require(is_met: bool, reason: impl Display) -> Result<()> {
+    if is_met { Ok(()) } else { skip(reason) }
+}
+
+/// Whether `is_true` holds on every rank.
+pub fn on_all_ranks(job: &Job, is_true: bool) -> Result<bool> {
+    Ok(!job.all_gather(&[is_true.into()])?.concat().contains(&0))
+}
+
+/// Runs `check` with each of [`SIZES`].
+pub fn each_size(check: impl Fn(usize) -> Result<()>) -> Result<()> {
+    let check = |len| check(len).with_context(|| format!("length {len}"));
+    SIZES.into_iter().try_for_each(check)
+}
+
+/// Makes `calls` while `stream` is being captured as a framework would, and drops the graph.
+pub fn while_captured<T>(
+    stream: &Arc<CudaStream>,
+    mode: CUstreamCaptureMode,
+    calls: impl FnOnce() -> T,
+) -> Result<T> {
+    stream.begin_capture(mode)?;
+    let results = calls();
+    stream
+        .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
+    Ok(results)
+}
+
+/// Calls the generic function `$run` for each listed type.
+macro_rules! for_types {
+    (integers: $run:ident $arguments:tt) => {
+        for_types!($run $arguments: i8, u8, i16, u16, i32, u32, i64, u64)
+    };
+    (numbers: $run:ident $arguments:tt) => {{
+        for_types!(integers: $run $arguments);
+        for_types!($run $arguments: ::nvshmem::f16, ::nvshmem::bf16, f32, f64);
+    }};
+    (all: $run:ident $arguments:tt) => {{
+        for_types!(numbers: $run $arguments);
+        for_types!($run $arguments: ::nvshmem::F8E4M3, ::nvshmem::F8E5M2);
+    }};
+    ($run:ident $arguments:tt: $($type:ty),*) => {{
+        $($run::<$type> $arguments;)*
+    }};
+}
+pub(crate) use for_types;
 
 /// Whether the libraries are the simulator's.
 pub fn is_simulated() -> bool {
@@ -33,21 +77,15 @@ pub fn is_simulated() -> bool {
 
 /// Fails at the first element that differs.
 pub fn expect_equal<T: PartialEq + Debug>(got: &[T], want: &[T]) -> Result<()> {
-    ensure!(
-        got.len() == want.len(),
-        "got {} elements, want {}",
-        got.len(),
-        want.len()
-    );
-    match got.iter().zip(want).position(|(got, want)| got != want) {
-        Some(at) => bail!(
-            "element {at} of {} is {:?}, want {:?}",
-            got.len(),
-            got[at],
-            want[at]
-        ),
-        None => Ok(()),
+    let len = got.len();
+    ensure!(len == want.len(), "got {len} elements, want {}", want.len());
+    for (at, (got, want)) in got.iter().zip(want).enumerate() {
+        ensure!(
+            got == want,
+            "element {at} of {len} is {got:?}, want {want:?}"
+        );
     }
+    Ok(())
 }
 
 /// Fails unless `result` is an error whose message contains `text`.
@@ -115,12 +153,11 @@ impl Suite {
         if let Some(error) = failure {
             eprintln!("FAILED {name} on rank {rank}: {error:#}");
         }
-        let verdicts = self.job.all_gather(&[u8::from(failure.is_some())]);
-        if let Err(error) = &verdicts {
+        let has_passed = on_all_ranks(&self.job, failure.is_none()).unwrap_or_else(|error| {
             eprintln!("FAILED {name} on rank {rank}: {error}");
-            std::process::exit(1);
-        }
-        if verdicts.iter().flatten().any(|verdict| verdict != &[0]) {
+            std::process::exit(1)
+        });
+        if !has_passed {
             self.failed += 1;
         } else if let Err(reason) = result {
             self.skipped += 1;
@@ -134,12 +171,7 @@ impl Suite {
 
     /// Prints the counts. A run in which no scenario was chosen is a failure.
     pub fn finish(self) -> ExitCode {
-        let Self {
-            passed,
-            failed,
-            skipped,
-            ..
-        } = self;
+        let (passed, failed, skipped) = (self.passed, self.failed, self.skipped);
         if self.job.rank() == 0 {
             println!("scenarios: {passed} passed, {failed} failed, {skipped} skipped");
         }

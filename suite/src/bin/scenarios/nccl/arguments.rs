@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use cudarc::driver::{CudaContext, CudaSlice};
 use nccl::{Communicator, DataType, Dynamic, Shared, Sum};
 
-use super::Rig;
-use crate::harness::{Suite, expect_error, skip};
+use super::Fixture;
+use crate::harness::{Suite, expect_error, require};
 
-pub fn run(suite: &mut Suite, rig: &Rig) {
-    let mut scenario = |name: &str, run: fn(&Rig) -> Result<()>| {
+pub fn run(suite: &mut Suite, f: &Fixture) {
+    let mut scenario = |name: &str, run: fn(&Fixture) -> Result<()>| {
         suite.scenario(format_args!("refuses/{name}"), || {
-            run(rig)?;
-            rig.expect_everyone(&rig.comm)
+            run(f)?;
+            f.expect_everyone(&f.comm)
         });
     };
     scenario("wrong_lengths", wrong_lengths);
@@ -27,9 +27,9 @@ pub fn run(suite: &mut Suite, rig: &Rig) {
     scenario("a_group_that_fails_or_panics", failed_groups);
 }
 
-fn wrong_lengths(rig: &Rig) -> Result<()> {
-    let (comm, me, size) = (&rig.comm, rig.rank, rig.size);
-    let (long, mut whole) = (rig.ones(256 * size)?, rig.zeros::<u32>(256 * size)?);
+fn wrong_lengths(f: &Fixture) -> Result<()> {
+    let (comm, me, size) = (&f.comm, f.rank, f.size);
+    let (long, mut whole) = (f.ones(256 * size)?, f.zeros::<u32>(256 * size)?);
     let short = &mut whole.slice_mut(..4);
     let dst_is_short = "dst has 4 elements; give it exactly";
     expect_error(comm.all_reduce(&long, short, Sum), dst_is_short)?;
@@ -53,12 +53,12 @@ fn wrong_lengths(rig: &Rig) -> Result<()> {
         expect_error(comm.reduce_scatter_in_place(odd, Sum), "do not divide")?;
         expect_error(comm.all_to_all(&long.slice(..=size), odd), "do not divide")?;
     }
-    rig.expect(&whole, &vec![0; 256 * size])
+    f.expect(&whole, &vec![0; 256 * size])
 }
 
-fn wrong_counts(rig: &Rig) -> Result<()> {
-    let (comm, size) = (&rig.comm, rig.size);
-    let (src, mut dst) = (rig.ones(size)?, rig.zeros::<u32>(size)?);
+fn wrong_counts(f: &Fixture) -> Result<()> {
+    let (comm, size) = (&f.comm, f.size);
+    let (src, mut dst) = (f.ones(size)?, f.zeros::<u32>(size)?);
     let (ones, twos, huge) = (vec![1; size], vec![2; size], vec![usize::MAX; size]);
     expect_error(comm.all_gather_uneven(&src, &mut dst, &[]), "counts has 0")?;
     expect_error(comm.all_gather_uneven(&src, &mut dst, &huge), "dst has")?;
@@ -74,17 +74,17 @@ fn wrong_counts(rig: &Rig) -> Result<()> {
         comm.all_to_all_uneven(&src, &ones, &mut dst, &twos),
         "dst has",
     )?;
-    let long = rig.ones(2 * size)?;
+    let long = f.ones(2 * size)?;
     expect_error(
         comm.all_to_all_uneven(&long, &twos, &mut dst, &ones),
         "from this rank",
     )?;
-    rig.expect(&dst, &vec![0; size])
+    f.expect(&dst, &vec![0; size])
 }
 
-fn ranks_out_of_range(rig: &Rig) -> Result<()> {
-    let (comm, src, dst) = (&rig.comm, rig.ones(4)?, &mut rig.zeros::<u32>(4)?);
-    for rank in [rig.size, usize::MAX] {
+fn ranks_out_of_range(f: &Fixture) -> Result<()> {
+    let (comm, src, dst) = (&f.comm, f.ones(4)?, &mut f.zeros::<u32>(4)?);
+    for rank in [f.size, usize::MAX] {
         let text = &format!("there is no rank {rank}");
         expect_error(comm.send(&src, rank), text)?;
         expect_error(comm.recv(dst, rank), text)?;
@@ -98,8 +98,8 @@ fn ranks_out_of_range(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-fn root_without_buffer(rig: &Rig) -> Result<()> {
-    let (comm, me, buffer) = (&rig.comm, rig.rank, &mut rig.ones(4)?);
+fn root_without_buffer(f: &Fixture) -> Result<()> {
+    let (comm, me, buffer) = (&f.comm, f.rank, &mut f.ones(4)?);
     let mut none: Option<CudaSlice<u32>> = None;
     expect_error(comm.broadcast(none.as_ref(), buffer, me), "is the root")?;
     expect_error(comm.scatter(none.as_ref(), buffer, me), "is the root")?;
@@ -107,9 +107,9 @@ fn root_without_buffer(rig: &Rig) -> Result<()> {
     expect_error(comm.gather(buffer, none.as_mut(), me), "is the root")
 }
 
-fn overlap(rig: &Rig) -> Result<()> {
-    let (comm, size) = (&rig.comm, rig.size);
-    let whole = Shared::new(rig.ones(4 * size + 1)?);
+fn overlap(f: &Fixture) -> Result<()> {
+    let (comm, size) = (&f.comm, f.size);
+    let whole = Shared::new(f.ones(4 * size + 1)?);
     let (front, back) = (whole.slice(..4 * size)?, &mut whole.slice(1..)?);
     expect_error(comm.all_reduce(&front, back, Sum), "overlap")?;
     expect_error(comm.all_to_all(&front, &mut front.slice(..)?), "overlap")?;
@@ -117,19 +117,19 @@ fn overlap(rig: &Rig) -> Result<()> {
     expect_error(whole.slice(..=whole.len()), "does not fit")?;
     // NCCL's own in-place layout is the one overlap that is allowed.
     comm.all_gather(
-        &front.slice(4 * rig.rank..4 * rig.rank + 4)?,
+        &front.slice(4 * f.rank..4 * f.rank + 4)?,
         &mut front.slice(..)?,
     )?;
-    rig.expect(
+    f.expect(
         &front,
         &Vec::from_iter((1..=size as u32).flat_map(|value| [value; 4])),
     )
 }
 
-fn wrong_types(rig: &Rig) -> Result<()> {
-    let (comm, src, mut dst) = (&rig.comm, rig.zeros::<u8>(9)?, rig.zeros::<u8>(8)?);
+fn wrong_types(f: &Fixture) -> Result<()> {
+    let (comm, src, mut dst) = (&f.comm, f.zeros::<u8>(9)?, f.zeros::<u8>(8)?);
     expect_error(
-        comm.all_reduce_in_place(&mut rig.zeros::<i16>(4)?, Sum),
+        comm.all_reduce_in_place(&mut f.zeros::<i16>(4)?, Sum),
         "cannot reduce i16",
     )?;
     expect_error(Dynamic::new(&src, DataType::F32), "multiples of 4")?;
@@ -143,34 +143,32 @@ fn wrong_types(rig: &Rig) -> Result<()> {
     expect_error(comm.all_reduce(&shifted, dst, Sum), "aligned")
 }
 
-fn unmatched_self_transfers(rig: &Rig) -> Result<()> {
-    let (src, mut dst) = (rig.ones(8)?, rig.zeros::<u32>(4)?);
-    expect_error(rig.comm.send(&src, rig.rank), "in the same group")?;
-    let unequal = rig.comm.group(|group| {
-        group.send(&src, rig.rank)?;
-        group.recv(&mut dst, rig.rank)
+fn unmatched_self_transfers(f: &Fixture) -> Result<()> {
+    let (src, mut dst) = (f.ones(8)?, f.zeros::<u32>(4)?);
+    expect_error(f.comm.send(&src, f.rank), "in the same group")?;
+    let unequal = f.comm.group(|group| {
+        group.send(&src, f.rank)?;
+        group.recv(&mut dst, f.rank)
     });
     expect_error(unequal, "of the same length")?;
-    let (mut long, ones) = (rig.zeros::<u32>(8)?, vec![1; rig.size]);
-    let (parts, mut gathered) = (rig.ones(rig.size)?, rig.zeros::<u32>(rig.size)?);
-    let interleaved = rig.comm.group(|group| {
-        group.send(&src, rig.rank)?;
+    let (mut long, ones) = (f.zeros::<u32>(8)?, vec![1; f.size]);
+    let (parts, mut gathered) = (f.ones(f.size)?, f.zeros::<u32>(f.size)?);
+    let interleaved = f.comm.group(|group| {
+        group.send(&src, f.rank)?;
         group.all_to_all_uneven(&parts, &ones, &mut gathered, &ones)?;
-        group.recv(&mut long, rig.rank)
+        group.recv(&mut long, f.rank)
     });
     expect_error(interleaved, "cannot share its group")
 }
 
-fn another_gpu(rig: &Rig) -> Result<()> {
+fn another_gpu(f: &Fixture) -> Result<()> {
     let count = CudaContext::device_count()? as usize;
-    if count < 2 {
-        return skip("needs two GPUs");
-    }
-    let other = CudaContext::new((rig.stream.context().ordinal() + 1) % count)?.new_stream()?;
-    expect_error(rig.comm.with_stream(&other), "make the stream from")?;
+    require(count > 1, "needs two GPUs")?;
+    let other = CudaContext::new((f.stream.context().ordinal() + 1) % count)?.new_stream()?;
+    expect_error(f.comm.with_stream(&other), "make the stream from")?;
     let mut buffer = other.alloc_zeros::<f32>(4)?;
     expect_error(
-        rig.comm.all_reduce_in_place(&mut buffer, Sum),
+        f.comm.all_reduce_in_place(&mut buffer, Sum),
         "allocate the buffer in",
     )?;
     let twice = [other.clone(), other];
@@ -180,19 +178,19 @@ fn another_gpu(rig: &Rig) -> Result<()> {
     )
 }
 
-fn failed_groups(rig: &Rig) -> Result<()> {
-    let (src, mut dst) = (rig.ones(4)?, rig.zeros::<u32>(4)?);
-    let failed = rig.comm.group(|group| {
+fn failed_groups(f: &Fixture) -> Result<()> {
+    let (src, mut dst) = (f.ones(4)?, f.zeros::<u32>(4)?);
+    let failed = f.comm.group(|group| {
         group.all_reduce(&src, &mut dst, Sum)?;
-        group.send(&src, rig.size)
+        group.send(&src, f.size)
     });
     expect_error(failed, "there is no rank")?;
     let panicked = catch_unwind(AssertUnwindSafe(|| {
-        rig.comm.group::<()>(|group| {
+        f.comm.group::<()>(|group| {
             group.all_reduce(&src, &mut dst, Sum)?;
             resume_unwind(Box::new(()))
         })
     }));
     ensure!(panicked.is_err(), "the panic was swallowed");
-    rig.expect(&dst, &[0; 4])
+    f.expect(&dst, &[0; 4])
 }

@@ -3,45 +3,45 @@
 use anyhow::Result;
 use nccl::{Buckets, Sum, bf16};
 
-use super::Rig;
+use super::Fixture;
 use super::numbers::{Number, draw, periodic};
 use crate::harness::{Suite, expect_error};
 
 /// Small, so that there are many buckets.
 const BUCKET_BYTES: usize = 4096;
 
-pub fn run(suite: &mut Suite, rig: &Rig) {
-    of_type::<u8>(suite, rig);
-    of_type::<bf16>(suite, rig);
-    of_type::<f32>(suite, rig);
-    suite.scenario("buckets/refuse_misuse", || misuse(rig));
+pub fn run(suite: &mut Suite, f: &Fixture) {
+    of_type::<u8>(suite, f);
+    of_type::<bf16>(suite, f);
+    of_type::<f32>(suite, f);
+    suite.scenario("buckets/refuse_misuse", || misuse(f));
     suite.scenario("buckets/may_be_dropped_in_flight", || {
-        let mut buckets = Buckets::<u32>::new(&rig.comm, &[1 << 16], Sum)?;
-        buckets.pack(0, &rig.ones(1 << 16)?)?;
+        let mut buckets = Buckets::<u32>::new(&f.comm, &[1 << 16], Sum)?;
+        buckets.pack(0, &f.ones(1 << 16)?)?;
         drop(buckets);
-        rig.expect(&rig.zeros::<u32>(1 << 16)?, &[0; 1 << 16])
+        f.expect(&f.zeros::<u32>(1 << 16)?, &[0; 1 << 16])
     });
 }
 
-fn of_type<T: Number>(suite: &mut Suite, rig: &Rig) {
+fn of_type<T: Number>(suite: &mut Suite, f: &Fixture) {
     // More tensors than one launch of the packing kernel takes.
     let lengths: Vec<usize> = (0..150).map(|i| i * 7 % 90).chain([70_001, 1]).collect();
     let input = |tensor: usize, round: usize| {
         periodic(lengths[tensor], |at| {
-            T::new(draw(rig.rank + tensor + round, at, 9))
+            T::new(draw(f.rank + tensor + round, at, 9))
         })
     };
     let sum = |tensor: usize, round: usize| {
         let at = |at| {
             T::new(
-                (0..rig.size)
+                (0..f.size)
                     .map(|rank| draw(rank + tensor + round, at, 9))
                     .sum(),
             )
         };
         periodic(lengths[tensor], at)
     };
-    let buckets = || Buckets::<T>::with_bucket_size(&rig.comm, &lengths, Sum, BUCKET_BYTES);
+    let buckets = || Buckets::<T>::with_bucket_size(&f.comm, &lengths, Sum, BUCKET_BYTES);
     let indices = 0..lengths.len();
 
     suite.scenario(format_args!("buckets/views/{}", T::TYPE), || {
@@ -52,26 +52,26 @@ fn of_type<T: Number>(suite: &mut Suite, rig: &Rig) {
             .collect::<Result<Vec<_>, _>>()?;
         (0..2).try_for_each(|round| {
             // Ranks need not agree on the order in which tensors become ready.
-            for i in indices.clone().map(|i| (i + 50 * rig.rank) % lengths.len()) {
-                rig.stream.memcpy_htod(&input(i, round), &mut views[i])?;
+            for i in indices.clone().map(|i| (i + 50 * f.rank) % lengths.len()) {
+                f.stream.memcpy_htod(&input(i, round), &mut views[i])?;
                 buckets.ready(i)?;
             }
             buckets.finish()?;
             indices
                 .clone()
-                .try_for_each(|i| rig.expect(&views[i], &sum(i, round)))
+                .try_for_each(|i| f.expect(&views[i], &sum(i, round)))
         })
     });
     suite.scenario(format_args!("buckets/pack/{}", T::TYPE), || {
         let mut buckets = buckets()?;
         for i in indices.clone() {
-            buckets.pack(i, &rig.upload(&input(i, 0))?)?;
+            buckets.pack(i, &f.upload(&input(i, 0))?)?;
         }
         buckets.finish()?;
         indices.clone().try_for_each(|i| {
-            let mut result = rig.zeros(lengths[i])?;
+            let mut result = f.zeros(lengths[i])?;
             buckets.unpack(i, &mut result)?;
-            rig.expect(&result, &sum(i, 0))
+            f.expect(&result, &sum(i, 0))
         })
     });
     suite.scenario(
@@ -81,7 +81,7 @@ fn of_type<T: Number>(suite: &mut Suite, rig: &Rig) {
             let framed = |i: usize, values: Vec<T>| {
                 [vec![T::new(77.0); i % 2], values, vec![T::new(77.0)]].concat()
             };
-            let upload = |i| rig.upload(&framed(i, input(i, 0)));
+            let upload = |i| f.upload(&framed(i, input(i, 0)));
             let mut tensors = indices.clone().map(upload).collect::<Result<Vec<_>>>()?;
             let views = tensors.iter_mut().enumerate();
             let mut views: Vec<_> = views
@@ -90,26 +90,26 @@ fn of_type<T: Number>(suite: &mut Suite, rig: &Rig) {
             buckets()?.all_reduce(&mut views)?;
             indices
                 .clone()
-                .try_for_each(|i| rig.expect(&tensors[i], &framed(i, sum(i, 0))))
+                .try_for_each(|i| f.expect(&tensors[i], &framed(i, sum(i, 0))))
         },
     );
 }
 
-fn misuse(rig: &Rig) -> Result<()> {
+fn misuse(f: &Fixture) -> Result<()> {
     expect_error(
-        Buckets::<u32>::new(&rig.comm, &[usize::MAX, 1], Sum),
+        Buckets::<u32>::new(&f.comm, &[usize::MAX, 1], Sum),
         "add up to more",
     )?;
-    let mut buckets = Buckets::<u32>::new(&rig.comm, &[4, 8], Sum)?;
+    let mut buckets = Buckets::<u32>::new(&f.comm, &[4, 8], Sum)?;
     expect_error(buckets.tensor(2), "there is no tensor 2")?;
-    expect_error(buckets.pack(0, &rig.ones(5)?), "give it exactly 4")?;
-    expect_error(buckets.all_reduce(&mut [rig.ones(4)?]), "give it exactly 2")?;
+    expect_error(buckets.pack(0, &f.ones(5)?), "give it exactly 4")?;
+    expect_error(buckets.all_reduce(&mut [f.ones(4)?]), "give it exactly 2")?;
     expect_error(
-        buckets.all_reduce(&mut [rig.ones(4)?, rig.ones(7)?]),
+        buckets.all_reduce(&mut [f.ones(4)?, f.ones(7)?]),
         "give it exactly 8",
     )?;
-    buckets.pack(1, &rig.ones(8)?)?;
+    buckets.pack(1, &f.ones(8)?)?;
     expect_error(buckets.ready(1), "ready already")?;
     buckets.finish()?;
-    rig.expect(&buckets.tensor(1)?, &[rig.total(); 8])
+    f.expect(&buckets.tensor(1)?, &[f.total(); 8])
 }

@@ -1,15 +1,15 @@
 //! Capture and replay.
 
 use anyhow::Result;
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use nccl::{Communicator, Shared, Sum};
 
-use super::Rig;
-use crate::harness::{Suite, expect_error};
+use super::Fixture;
+use crate::harness::{Suite, expect_error, while_captured};
 
-pub fn run(suite: &mut Suite, rig: &Rig) {
-    let mut scenario = |name: &str, run: fn(&Rig) -> Result<()>| {
-        suite.scenario(format_args!("graph/{name}"), || run(rig));
+pub fn run(suite: &mut Suite, f: &Fixture) {
+    let mut scenario = |name: &str, run: fn(&Fixture) -> Result<()>| {
+        suite.scenario(format_args!("graph/{name}"), || run(f));
     };
     scenario("replays_steps_in_order", replays);
     scenario("outlives_its_communicator_and_buffers", outlives);
@@ -19,82 +19,74 @@ pub fn run(suite: &mut Suite, rig: &Rig) {
     scenario("does_not_hang_an_abort", abort);
 }
 
-fn replays(rig: &Rig) -> Result<()> {
-    let (mut sum, mut passed) = (
-        Shared::new(rig.ones(37)?),
-        Shared::new(rig.zeros::<u32>(37)?),
-    );
-    let mut graph = rig.comm.capture(|capture| {
+fn replays(f: &Fixture) -> Result<()> {
+    let (mut sum, mut passed) = (Shared::new(f.ones(37)?), Shared::new(f.zeros::<u32>(37)?));
+    let mut graph = f.comm.capture(|capture| {
         capture.step(|group| group.all_reduce_in_place(&mut sum, Sum))?;
         capture.step(|group| {
-            group.send(&sum, rig.next())?;
-            group.recv(&mut passed, rig.previous())
+            group.send(&sum, f.next())?;
+            group.recv(&mut passed, f.previous())
         })
     })?;
-    rig.expect(&passed, &[0; 37])?;
+    f.expect(&passed, &[0; 37])?;
     (0..3).try_for_each(|_| graph.launch())?;
-    rig.expect(&passed, &[rig.total() * (rig.size as u32).pow(2); 37])
+    f.expect(&passed, &[f.total() * (f.size as u32).pow(2); 37])
 }
 
-fn outlives(rig: &Rig) -> Result<()> {
-    let comm = Communicator::connect(&rig.job, &rig.stream)?;
-    let other = rig.stream.context().new_stream()?;
-    let src = Shared::new(other.clone_htod(&[rig.rank as u32 + 1; 64])?);
-    let mut dst = Shared::new(rig.zeros::<u32>(64)?);
+fn outlives(f: &Fixture) -> Result<()> {
+    let comm = Communicator::connect(&f.job, &f.stream)?;
+    let other = f.stream.context().new_stream()?;
+    let src = Shared::new(other.clone_htod(&[f.rank as u32 + 1; 64])?);
+    let mut dst = Shared::new(f.zeros::<u32>(64)?);
     let mut graph = comm.capture(|it| it.step(|group| group.all_reduce(&src, &mut dst, Sum)))?;
     expect_error(comm.clone().finalize(), "a graph uses the communicator")?;
     drop((comm, src));
     let _reused = other.alloc_zeros::<u32>(64)?;
     graph.launch()?;
     drop(graph);
-    rig.expect(&dst, &[rig.total(); 64])
+    f.expect(&dst, &[f.total(); 64])
 }
 
-fn own_work(rig: &Rig) -> Result<()> {
+fn own_work(f: &Fixture) -> Result<()> {
     use cudarc::driver::{DevicePtr, result};
-    let (mut sum, copy) = (Shared::new(rig.ones(8)?), rig.zeros::<u32>(8)?);
-    let (from, to) = (
-        sum.device_ptr(&rig.stream).0,
-        copy.device_ptr(&rig.stream).0,
-    );
-    let mut graph = rig.comm.capture(|capture| {
+    let (mut sum, copy) = (Shared::new(f.ones(8)?), f.zeros::<u32>(8)?);
+    let (from, to) = (sum.device_ptr(&f.stream).0, copy.device_ptr(&f.stream).0);
+    let mut graph = f.comm.capture(|capture| {
         capture.step(|group| group.all_reduce_in_place(&mut sum, Sum))?;
         // SAFETY: both buffers hold 32 bytes, and outlive the graph and the wait below.
         Ok(unsafe { result::memcpy_dtod_async(to, from, 32, capture.stream().cu_stream()) }?)
     })?;
     graph.launch()?;
-    rig.expect(&copy, &[rig.total(); 8])
+    f.expect(&copy, &[f.total(); 8])
 }
 
-fn refuses_slices(rig: &Rig) -> Result<()> {
-    let mut slice = rig.ones(8)?;
-    let graph = rig
+fn refuses_slices(f: &Fixture) -> Result<()> {
+    let mut slice = f.ones(8)?;
+    let graph = f
         .comm
         .capture(|it| it.step(|group| group.all_reduce_in_place(&mut slice, Sum)));
     expect_error(graph, "must be reference-counted")?;
-    rig.expect_everyone(&rig.comm)
+    f.expect_everyone(&f.comm)
 }
 
-fn refuses_foreign_capture(rig: &Rig) -> Result<()> {
-    let stream = rig.stream.context().new_stream()?;
-    let comm = rig.comm.with_stream(&stream)?;
-    let mut buffer = Shared::new(rig.ones(8)?);
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-    let refused = comm.all_reduce_in_place(&mut buffer, Sum);
-    stream
-        .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
+fn refuses_foreign_capture(f: &Fixture) -> Result<()> {
+    let stream = f.stream.context().new_stream()?;
+    let comm = f.comm.with_stream(&stream)?;
+    let mut buffer = Shared::new(f.ones(8)?);
+    let sum = || comm.all_reduce_in_place(&mut buffer, Sum);
+    let refused = while_captured(&stream, CU_STREAM_CAPTURE_MODE_RELAXED, sum)?;
     expect_error(refused, "use `Communicator::capture`")?;
-    rig.expect(&buffer, &[rig.rank as u32 + 1; 8])
+    f.expect(&buffer, &[f.rank as u32 + 1; 8])
 }
 
-fn abort(rig: &Rig) -> Result<()> {
-    let comm = Communicator::connect(&rig.job, &rig.stream)?;
-    let mut buffer = Shared::new(rig.ones(8)?);
+fn abort(f: &Fixture) -> Result<()> {
+    let comm = Communicator::connect(&f.job, &f.stream)?;
+    let mut buffer = Shared::new(f.ones(8)?);
     let mut graph =
         comm.capture(|it| it.step(|group| group.all_reduce_in_place(&mut buffer, Sum)))?;
     graph.launch()?;
     comm.synchronize()?;
-    rig.job.barrier()?;
+    f.job.barrier()?;
     comm.abort();
     expect_error(graph.launch(), "aborted")
 }

@@ -6,12 +6,12 @@ use anyhow::{Context, Result, ensure};
 use cudarc::driver::CudaContext;
 use nccl::{Communicator, Config, CtaPolicy, Job, Sum, Tuning, UniqueId};
 
-use super::{Rig, needs};
-use crate::harness::{Suite, expect_equal, expect_error, skip};
+use super::{Fixture, needs};
+use crate::harness::{Suite, expect_equal, expect_error, require};
 
-pub fn run(suite: &mut Suite, rig: &Rig) {
-    let mut scenario = |name: &str, run: fn(&Rig) -> Result<()>| {
-        suite.scenario(format_args!("communicator/{name}"), || run(rig));
+pub fn run(suite: &mut Suite, f: &Fixture) {
+    let mut scenario = |name: &str, run: fn(&Fixture) -> Result<()>| {
+        suite.scenario(format_args!("communicator/{name}"), || run(f));
     };
     scenario("settings", settings);
     scenario("non_blocking", non_blocking);
@@ -37,26 +37,32 @@ pub fn run(suite: &mut Suite, rig: &Rig) {
     scenario("checked_mode_compares_uneven_counts", uneven_counts);
 }
 
-fn connect(rig: &Rig, config: Config) -> Result<Communicator> {
-    Ok(Communicator::connect_with(&rig.job, &rig.stream, &config)?)
+fn connect(f: &Fixture, config: Config) -> Result<Communicator> {
+    Ok(Communicator::connect_with(&f.job, &f.stream, &config)?)
+}
+
+/// A split of `comm` with the same ranks in the same order.
+fn duplicate(comm: &Communicator) -> Result<Communicator> {
+    let child = comm.split(Some(0), 0, &Config::new())?;
+    child.context("a rank with a color got no communicator")
 }
 
 /// An id from rank `from`, sent as a framework would through its own control plane.
 fn shared_id(
-    rig: &Rig,
+    f: &Fixture,
     from: usize,
     make: impl FnOnce() -> nccl::Result<UniqueId>,
 ) -> Result<UniqueId> {
-    let id = (rig.rank == from)
+    let id = (f.rank == from)
         .then(make)
         .transpose()?
         .map(|id| id.to_bytes());
     Ok(UniqueId::from_bytes(
-        &rig.job.broadcast(from, id.as_ref().map_or(&[], |id| id))?,
+        &f.job.broadcast(from, id.as_ref().map_or(&[], |id| id))?,
     )?)
 }
 
-fn settings(rig: &Rig) -> Result<()> {
+fn settings(f: &Fixture) -> Result<()> {
     needs(28, 0)?;
     let config = Config::new()
         .name("scenario")
@@ -72,51 +78,47 @@ fn settings(rig: &Rig) -> Result<()> {
         .nvls_ctas(2)
         .channels_per_net_peer(1)
         .nvlink_centric_scheduling(false);
-    rig.expect_everyone(&connect(rig, config)?)
+    f.expect_everyone(&connect(f, config)?)
 }
 
-fn non_blocking(rig: &Rig) -> Result<()> {
+fn non_blocking(f: &Fixture) -> Result<()> {
     needs(18, 0)?;
-    let connecting = Communicator::start(&rig.job, &rig.stream, &Config::new().nonblocking(true))?;
+    let connecting = Communicator::start(&f.job, &f.stream, &Config::new().nonblocking(true))?;
     while !connecting.is_ready() {
         std::thread::sleep(Duration::from_millis(1));
     }
     let comm = connecting.wait()?;
-    rig.expect_everyone(&comm)?;
-    let (src, mut dst) = (rig.ones(rig.size)?, rig.zeros::<u32>(rig.size)?);
-    comm.all_to_all_uneven(&src, &vec![1; rig.size], &mut dst, &vec![1; rig.size])?;
-    rig.expect(&dst, &Vec::from_iter(1..=rig.size as u32))?;
-    rig.expect_everyone(
-        &comm
-            .split(Some(0), 0, &Config::new())?
-            .context("no child")?,
-    )?;
+    f.expect_everyone(&comm)?;
+    let (src, mut dst) = (f.ones(f.size)?, f.zeros::<u32>(f.size)?);
+    comm.all_to_all_uneven(&src, &vec![1; f.size], &mut dst, &vec![1; f.size])?;
+    f.expect(&dst, &Vec::from_iter(1..=f.size as u32))?;
+    f.expect_everyone(&duplicate(&comm)?)?;
     Ok(comm.finalize()?)
 }
 
-fn from_an_id(rig: &Rig) -> Result<()> {
-    let (ids, config) = ([shared_id(rig, 0, UniqueId::new)?], Config::new());
-    let from = |ids, rank| Communicator::from_ids(ids, rank, rig.size, &rig.stream, &config);
-    expect_error(from(&ids, rig.size), "there is no rank")?;
-    expect_error(from(&[], rig.rank), "there are 0 ids")?;
-    let comm = from(&ids, rig.rank)?;
-    rig.expect_everyone(&comm)?;
+fn from_an_id(f: &Fixture) -> Result<()> {
+    let (ids, config) = ([shared_id(f, 0, UniqueId::new)?], Config::new());
+    let from = |ids, rank| Communicator::from_ids(ids, rank, f.size, &f.stream, &config);
+    expect_error(from(&ids, f.size), "there is no rank")?;
+    expect_error(from(&[], f.rank), "there are 0 ids")?;
+    let comm = from(&ids, f.rank)?;
+    f.expect_everyone(&comm)?;
     if needs(18, 0).is_ok() {
         let reversed = comm
-            .split(Some(0), rig.size - rig.rank, &config)?
+            .split(Some(0), f.size - f.rank, &config)?
             .context("no child")?;
-        rig.expect_members(&reversed, &Vec::from_iter((0..rig.size).rev()))?;
+        f.expect_members(&reversed, &Vec::from_iter((0..f.size).rev()))?;
     }
     Ok(())
 }
 
-fn scalable_init(rig: &Rig) -> Result<()> {
+fn scalable_init(f: &Fixture) -> Result<()> {
     needs(23, 0)?;
-    rig.needs_two_ranks()?;
-    rig.expect_everyone(&connect(rig, Config::new().bootstrap_roots(2))?)
+    f.needs_two_ranks()?;
+    f.expect_everyone(&connect(f, Config::new().bootstrap_roots(2))?)
 }
 
-fn many_devices(_: &Rig) -> Result<()> {
+fn many_devices(_: &Fixture) -> Result<()> {
     let count = (CudaContext::device_count()? as usize).min(3);
     let streams = (0..count).map(|device| CudaContext::new(device)?.new_stream());
     let streams = streams.collect::<Result<Vec<_>, _>>()?;
@@ -139,85 +141,81 @@ fn many_devices(_: &Rig) -> Result<()> {
     })
 }
 
-fn split(rig: &Rig) -> Result<()> {
+fn split(f: &Fixture) -> Result<()> {
     needs(18, 0)?;
     // Rank 1 stays out, and the others form the evens and the odds, each in reverse.
-    let color = (rig.rank != 1).then_some(rig.rank % 2);
-    let part = rig.comm.split(color, rig.size - rig.rank, &Config::new())?;
+    let color = (f.rank != 1).then_some(f.rank % 2);
+    let part = f.comm.split(color, f.size - f.rank, &Config::new())?;
     ensure!(
         part.is_some() == color.is_some(),
         "a part needs exactly a color"
     );
-    let members = (0..rig.size)
+    let members = (0..f.size)
         .rev()
-        .filter(|&rank| rank != 1 && rank % 2 == rig.rank % 2);
+        .filter(|&rank| rank != 1 && rank % 2 == f.rank % 2);
     part.map_or(Ok(()), |part| {
-        rig.expect_members(&part, &Vec::from_iter(members))
+        f.expect_members(&part, &Vec::from_iter(members))
     })
 }
 
-fn spanning_group(rig: &Rig) -> Result<()> {
-    let other = connect(rig, Config::new())?;
-    let (mut sum, mut last) = (rig.ones(9)?, rig.ones(9)?);
-    rig.comm.group(|group| {
+fn spanning_group(f: &Fixture) -> Result<()> {
+    let other = connect(f, Config::new())?;
+    let (mut sum, mut last) = (f.ones(9)?, f.ones(9)?);
+    f.comm.group(|group| {
         group.all_reduce_in_place(&mut sum, Sum)?;
-        group.on(&other).broadcast_in_place(&mut last, rig.size - 1)
+        group.on(&other).broadcast_in_place(&mut last, f.size - 1)
     })?;
-    rig.expect(&sum, &[rig.total(); 9])?;
-    rig.expect(&last, &[rig.size as u32; 9])
+    f.expect(&sum, &[f.total(); 9])?;
+    f.expect(&last, &[f.size as u32; 9])
 }
 
-fn shrink(rig: &Rig) -> Result<()> {
+fn shrink(f: &Fixture) -> Result<()> {
     needs(27, 0)?;
-    rig.needs_two_ranks()?;
-    let (parent, config) = (connect(rig, Config::new())?, Config::new());
-    expect_error(parent.shrink(&[rig.size], &config), "there is no rank")?;
+    f.needs_two_ranks()?;
+    let (parent, config) = (connect(f, Config::new())?, Config::new());
+    expect_error(parent.shrink(&[f.size], &config), "there is no rank")?;
     expect_error(parent.shrink(&[], &config), "no rank is excluded")?;
     let rest = parent.shrink(&[0], &config)?;
     ensure!(
-        rest.is_some() == (rig.rank != 0),
+        rest.is_some() == (f.rank != 0),
         "only the excluded rank gets none"
     );
     rest.map_or(Ok(()), |rest| {
-        rig.expect_members(&rest, &Vec::from_iter(1..rig.size))
+        f.expect_members(&rest, &Vec::from_iter(1..f.size))
     })?;
-    Ok(rig.job.barrier()?)
+    Ok(f.job.barrier()?)
 }
 
-fn grow(rig: &Rig) -> Result<()> {
+fn grow(f: &Fixture) -> Result<()> {
     needs(29, 2)?;
-    rig.needs_two_ranks()?;
+    f.needs_two_ranks()?;
     let config = Config::new();
-    let small = rig
+    let small = f
         .comm
-        .split((rig.rank + 1 < rig.size).then_some(0), 0, &config)?;
-    let id = shared_id(rig, 0, || {
+        .split((f.rank + 1 < f.size).then_some(0), 0, &config)?;
+    let id = shared_id(f, 0, || {
         small.as_ref().expect("rank 0 is a member").growth_id()
     })?;
     let grown = match &small {
-        Some(small) => small.grow(rig.size, (rig.rank == 0).then_some(&id), &config)?,
-        None => Communicator::join(&id, rig.rank, rig.size, &rig.stream, &config)?,
+        Some(small) => small.grow(f.size, (f.rank == 0).then_some(&id), &config)?,
+        None => Communicator::join(&id, f.rank, f.size, &f.stream, &config)?,
     };
-    rig.expect_everyone(&grown)
+    f.expect_everyone(&grown)
 }
 
-fn revoke(rig: &Rig) -> Result<()> {
+fn revoke(f: &Fixture) -> Result<()> {
     needs(28, 7)?;
-    let comm = connect(rig, Config::new())?;
-    rig.expect_everyone(&comm)?;
-    rig.job.barrier()?;
+    let comm = connect(f, Config::new())?;
+    f.expect_everyone(&comm)?;
+    f.job.barrier()?;
     comm.revoke()?;
     expect_error(comm.barrier(), "was revoked")?;
-    rig.expect_everyone(
-        &comm
-            .split(Some(0), 0, &Config::new())?
-            .context("no child")?,
-    )
+    f.expect_everyone(&duplicate(&comm)?)
 }
 
-fn suspend(rig: &Rig) -> Result<()> {
+fn suspend(f: &Fixture) -> Result<()> {
     needs(29, 7)?;
-    let comm = connect(rig, Config::new())?;
+    let comm = connect(f, Config::new())?;
     expect_error(comm.resume(), "is not suspended")?;
     comm.suspend()?;
     let stats = comm.memory_stats()?;
@@ -228,55 +226,49 @@ fn suspend(rig: &Rig) -> Result<()> {
     expect_error(comm.barrier(), "resume it first")?;
     comm.resume()?;
     ensure!(!comm.memory_stats()?.is_suspended, "still suspended");
-    rig.expect_everyone(&comm)
+    f.expect_everyone(&comm)
 }
 
-fn tuning(rig: &Rig) -> Result<()> {
+fn tuning(f: &Fixture) -> Result<()> {
     needs(31, 0)?;
-    let comm = rig
+    let comm = f
         .comm
         .with_tuning(&Tuning::new().min_ctas(1).max_ctas(2).profiler_tag(7))?;
-    rig.expect_everyone(&comm)?;
-    let (size, total) = (rig.size, rig.total());
-    let (src, mut all, mut one) = (
-        rig.ones(size)?,
-        rig.zeros::<u32>(size)?,
-        rig.zeros::<u32>(1)?,
-    );
+    f.expect_everyone(&comm)?;
+    let (size, total) = (f.size, f.total());
+    let (src, mut all, mut one) = (f.ones(size)?, f.zeros::<u32>(size)?, f.zeros::<u32>(1)?);
     comm.reduce_scatter(&src, &mut one, Sum)?;
-    rig.expect(&one, &[total])?;
+    f.expect(&one, &[total])?;
     comm.all_to_all(&src, &mut all)?;
-    rig.expect(&all, &Vec::from_iter(1..=size as u32))?;
+    f.expect(&all, &Vec::from_iter(1..=size as u32))?;
     comm.reduce(&src, Some(&mut all), Sum, 0)?;
     comm.scatter(Some(&all), &mut one, 0)?;
-    rig.expect(&one, &[total])?;
+    f.expect(&one, &[total])?;
     comm.gather(&src.slice(..1), Some(&mut all), size - 1)?;
     comm.broadcast_in_place(&mut all, size - 1)?;
-    rig.expect(&all, &Vec::from_iter(1..=size as u32))
+    f.expect(&all, &Vec::from_iter(1..=size as u32))
 }
 
-fn finalize(rig: &Rig) -> Result<()> {
-    let comm = connect(rig, Config::new())?;
-    let (other, mut sum) = (comm.clone(), rig.ones(1 << 16)?);
+fn finalize(f: &Fixture) -> Result<()> {
+    let comm = connect(f, Config::new())?;
+    let (other, mut sum) = (comm.clone(), f.ones(1 << 16)?);
     comm.all_reduce_in_place(&mut sum, Sum)?;
     comm.finalize()?;
     expect_error(other.barrier(), "was finalized")?;
-    rig.expect(&sum, &[rig.total(); 1 << 16])
+    f.expect(&sum, &[f.total(); 1 << 16])
 }
 
 /// Runs `wait` on rank 0 alone, while the other ranks of a new communicator sit still.
-fn alone(rig: &Rig, warm: bool, wait: impl FnOnce(&Communicator) -> Result<()>) -> Result<()> {
-    rig.needs_two_ranks()?;
-    if rig.job.is_checked() {
-        return skip("checked mode lets no rank start alone");
-    }
-    let comm = connect(rig, Config::new())?;
+fn alone(f: &Fixture, warm: bool, wait: impl FnOnce(&Communicator) -> Result<()>) -> Result<()> {
+    f.needs_two_ranks()?;
+    require(!f.job.is_checked(), "checked mode lets no rank start alone")?;
+    let comm = connect(f, Config::new())?;
     if warm {
-        rig.expect_everyone(&comm)?;
+        f.expect_everyone(&comm)?;
     }
-    rig.job.barrier()?;
-    let waited = if rig.rank == 0 { wait(&comm) } else { Ok(()) };
-    rig.job.barrier()?;
+    f.job.barrier()?;
+    let waited = if f.rank == 0 { wait(&comm) } else { Ok(()) };
+    f.job.barrier()?;
     waited?;
     // The news may arrive after the job's barrier, and a call before it would be a mismatch.
     let start = Instant::now();
@@ -300,34 +292,34 @@ fn aborted_during(comm: &Communicator, call: impl FnOnce() -> nccl::Result<()>) 
 }
 
 /// The drop must return, or the barrier could not let the peer send.
-fn outlasting_receive(rig: &Rig) -> Result<()> {
-    rig.needs_two_ranks()?;
-    let comm = connect(rig, Config::new())?;
-    let (sent, mut received) = (rig.ones(4)?, [rig.zeros::<u32>(4)?, rig.zeros(4)?]);
-    if rig.rank == 0 {
+fn outlasting_receive(f: &Fixture) -> Result<()> {
+    f.needs_two_ranks()?;
+    let comm = connect(f, Config::new())?;
+    let (sent, mut received) = (f.ones(4)?, [f.zeros::<u32>(4)?, f.zeros(4)?]);
+    if f.rank == 0 {
         // NCCL connects the two in the first call, which waits for the peer.
         received.iter_mut().try_for_each(|it| comm.recv(it, 1))?;
         drop(comm);
-        rig.job.barrier()?;
-        return rig.expect(&received[1], &[2; 4]);
+        f.job.barrier()?;
+        return f.expect(&received[1], &[2; 4]);
     }
-    let send = || (rig.rank == 1).then(|| comm.send(&sent, 0)).transpose();
+    let send = || (f.rank == 1).then(|| comm.send(&sent, 0)).transpose();
     send()?;
-    rig.job.barrier()?;
+    f.job.barrier()?;
     send()?;
     Ok(comm.finalize()?)
 }
 
-fn abort(rig: &Rig) -> Result<()> {
-    alone(rig, true, |comm| {
-        comm.all_reduce_in_place(&mut rig.ones(1)?, Sum)?;
+fn abort(f: &Fixture) -> Result<()> {
+    alone(f, true, |comm| {
+        comm.all_reduce_in_place(&mut f.ones(1)?, Sum)?;
         aborted_during(comm, || comm.synchronize())
     })
 }
 
-fn timeout(rig: &Rig) -> Result<()> {
-    alone(rig, true, |comm| {
-        comm.all_reduce_in_place(&mut rig.ones(1)?, Sum)?;
+fn timeout(f: &Fixture) -> Result<()> {
+    alone(f, true, |comm| {
+        comm.all_reduce_in_place(&mut f.ones(1)?, Sum)?;
         expect_error(
             comm.completion()?.wait_timeout(Duration::from_millis(200)),
             "rank 1",
@@ -336,43 +328,35 @@ fn timeout(rig: &Rig) -> Result<()> {
 }
 
 /// The first transfer to a peer connects to it, and that blocks within the call.
-fn stuck_call_of_child(rig: &Rig) -> Result<()> {
+fn stuck_call_of_child(f: &Fixture) -> Result<()> {
     needs(28, 7)?;
-    rig.needs_two_ranks()?;
-    let Some(child) = rig.comm.split(Some(0), 0, &Config::new())? else {
-        anyhow::bail!("a rank with a color got no communicator");
-    };
-    let mut buffer = rig.ones(1)?;
-    rig.job.barrier()?;
-    let waited = match rig.rank {
-        0 => aborted_during(&child, || {
-            child
-                .recv(&mut buffer, 1)
-                .and_then(|()| child.synchronize())
-        }),
-        _ => Ok(()),
-    };
-    rig.job.barrier()?;
-    waited
+    f.needs_two_ranks()?;
+    let child = duplicate(&f.comm)?;
+    f.job.barrier()?;
+    let waited = (f.rank == 0).then(|| aborted_receive(f, &child));
+    f.job.barrier()?;
+    waited.unwrap_or(Ok(()))
 }
 
-fn stuck_call(rig: &Rig) -> Result<()> {
+fn stuck_call(f: &Fixture) -> Result<()> {
     needs(28, 7)?;
-    alone(rig, false, |comm| {
-        let mut buffer = rig.ones(1)?;
-        aborted_during(comm, || {
-            comm.recv(&mut buffer, 1).and_then(|()| comm.synchronize())
-        })
+    alone(f, false, |comm| aborted_receive(f, comm))
+}
+
+fn aborted_receive(f: &Fixture, comm: &Communicator) -> Result<()> {
+    let mut buffer = f.ones(1)?;
+    aborted_during(comm, || {
+        comm.recv(&mut buffer, 1).and_then(|()| comm.synchronize())
     })
 }
 
-fn uneven_counts(rig: &Rig) -> Result<()> {
-    rig.needs_two_ranks()?;
+fn uneven_counts(f: &Fixture) -> Result<()> {
+    f.needs_two_ranks()?;
     let job = Job::builder().checked(true).connect()?;
-    let comm = Communicator::connect(&job, &rig.stream)?;
-    let (send, mut recv) = (vec![1; rig.size], vec![1; rig.size]);
-    recv[0] += usize::from(rig.rank == 1);
-    let (src, mut dst) = (rig.ones(rig.size)?, rig.zeros::<u32>(recv.iter().sum())?);
+    let comm = Communicator::connect(&job, &f.stream)?;
+    let (send, mut recv) = (vec![1; f.size], vec![1; f.size]);
+    recv[0] += usize::from(f.rank == 1);
+    let (src, mut dst) = (f.ones(f.size)?, f.zeros::<u32>(recv.iter().sum())?);
     let refused = comm.all_to_all_uneven(&src, &send, &mut dst, &recv);
     expect_error(
         refused,

@@ -16,7 +16,7 @@ use anyhow::Result;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use nccl::{Communicator, Element, Job, Sum, Version};
 
-use crate::harness::{Suite, expect_equal, skip};
+use crate::harness::{Suite, expect_equal, require};
 
 pub fn run(suite: &mut Suite) -> Result<()> {
     let job = suite.job().clone();
@@ -29,7 +29,7 @@ pub fn run(suite: &mut Suite) -> Result<()> {
         );
     }
     let comm = Communicator::connect(&job, &stream)?;
-    let rig = Rig {
+    let f = Fixture {
         rank: job.rank(),
         size: job.size(),
         job,
@@ -46,13 +46,13 @@ pub fn run(suite: &mut Suite) -> Result<()> {
         memory::run,
         lifecycle::run,
     ] {
-        section(suite, &rig);
+        section(suite, &f);
     }
-    Ok(rig.comm.finalize()?)
+    Ok(f.comm.finalize()?)
 }
 
 /// A connected rank.
-struct Rig {
+struct Fixture {
     job: Job,
     stream: Arc<CudaStream>,
     comm: Communicator,
@@ -60,7 +60,7 @@ struct Rig {
     size: usize,
 }
 
-impl Rig {
+impl Fixture {
     fn upload<T: Element>(&self, values: &[T]) -> Result<CudaSlice<T>> {
         Ok(self.stream.clone_htod(values)?)
     }
@@ -83,7 +83,7 @@ impl Rig {
         self.upload(&vec![self.rank as u32 + 1; len])
     }
 
-    /// The sum of [`Rig::ones`] over all ranks.
+    /// The sum of [`Fixture::ones`] over all ranks.
     fn total(&self) -> u32 {
         (1..=self.size as u32).sum()
     }
@@ -117,20 +117,12 @@ impl Rig {
     }
 
     fn needs_two_ranks(&self) -> Result<()> {
-        if self.size < 2 {
-            skip("needs two ranks")
-        } else {
-            Ok(())
-        }
+        require(self.size > 1, "needs two ranks")
     }
 }
 
 /// Skips the scenario if the loaded NCCL is older than `2.minor.patch`.
 fn needs(minor: u32, patch: u32) -> Result<()> {
     let needed = Version::new(2, minor, patch);
-    if nccl::version()? < needed {
-        skip(format!("needs NCCL {needed}"))
-    } else {
-        Ok(())
-    }
+    require(nccl::version()? >= needed, format!("needs NCCL {needed}"))
 }

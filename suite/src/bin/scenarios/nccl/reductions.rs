@@ -1,30 +1,16 @@
 //! Every reducing collective, with every type and operator.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cudarc::driver::CudaSlice;
 use nccl::{Avg, DataType, F8E4M3, F8E5M2, Max, Min, PreMulSum, Prod, Reduction, Sum, bf16, f16};
 
 use super::numbers::{Number, draw, periodic};
-use super::{Rig, needs};
-use crate::harness::{SIZES, Suite, expect_error, skip};
+use super::{Fixture, needs};
+use crate::harness::{Suite, each_size, expect_error, for_types, require};
 
-pub fn run(suite: &mut Suite, rig: &Rig) {
-    for of_type in [
-        of_type::<i8>,
-        of_type::<u8>,
-        of_type::<i32>,
-        of_type::<u32>,
-        of_type::<i64>,
-        of_type::<u64>,
-        of_type::<f16>,
-        of_type::<bf16>,
-        of_type::<f32>,
-        of_type::<f64>,
-        of_type::<F8E4M3>,
-        of_type::<F8E5M2>,
-    ] {
-        of_type(suite, rig);
-    }
+pub fn run(suite: &mut Suite, f: &Fixture) {
+    // NCCL cannot reduce 16-bit integers.
+    for_types!(of_type(suite, f): i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, F8E4M3, F8E5M2);
 }
 
 /// The CPU's account of an operator. Inputs are small enough for FP8 to hold every partial result
@@ -69,7 +55,7 @@ impl Model {
     }
 }
 
-fn of_type<T: Number>(suite: &mut Suite, rig: &Rig) {
+fn of_type<T: Number>(suite: &mut Suite, f: &Fixture) {
     let built_in = [
         (Model::Sum, Sum),
         (Model::Prod, Prod),
@@ -78,22 +64,19 @@ fn of_type<T: Number>(suite: &mut Suite, rig: &Rig) {
         (Model::Avg, Avg),
     ];
     for (model, op) in built_in {
-        with_operator::<T>(suite, rig, model, op);
+        with_operator::<T>(suite, f, model, op);
     }
     with_operator(
         suite,
-        rig,
+        f,
         Model::PreMulSum,
-        PreMulSum(T::new(Model::factor(rig.rank))),
+        PreMulSum(T::new(Model::factor(f.rank))),
     );
 }
 
-fn with_operator<T: Number>(suite: &mut Suite, rig: &Rig, model: Model, op: impl Reduction<T>) {
-    let Rig {
-        comm, rank, size, ..
-    } = rig;
-    let (rank, size, root) = (*rank, *size, size - 1);
-    let input = |len| rig.upload(&periodic(len, |at| T::new(model.input::<T>(rank, at))));
+fn with_operator<T: Number>(suite: &mut Suite, f: &Fixture, model: Model, op: impl Reduction<T>) {
+    let (comm, rank, size, root) = (&f.comm, f.rank, f.size, f.size - 1);
+    let input = |len| f.upload(&periodic(len, |at| T::new(model.input::<T>(rank, at))));
     // Checks that `got` is the result from position `start` on.
     let check = |got: &[T], start: usize| {
         let want = periodic(start + got.len(), |at| T::new(model.result::<T>(size, at)));
@@ -117,51 +100,50 @@ fn with_operator<T: Number>(suite: &mut Suite, rig: &Rig, model: Model, op: impl
         suite.scenario(format_args!("{name}/{}/{model:?}", T::TYPE), || {
             if matches!(T::TYPE, DataType::F8E4M3 | DataType::F8E5M2) {
                 needs(24, 0)?;
-                if rig.stream.context().compute_capability()?.0 < 9 {
-                    return skip("needs a Hopper GPU");
-                }
+                require(
+                    f.stream.context().compute_capability()?.0 >= 9,
+                    "needs a Hopper GPU",
+                )?;
                 if model == Model::PreMulSum && size == 1 {
                     return expect_error(run(1), "cannot scale FP8 on a single rank");
                 }
             }
-            SIZES
-                .into_iter()
-                .try_for_each(|len| run(len).with_context(|| format!("length {len}")))
+            each_size(run)
         });
     };
 
     scenario("all_reduce", &|len| {
-        let mut dst = rig.zeros(len)?;
+        let mut dst = f.zeros(len)?;
         comm.all_reduce(&input(len)?, &mut dst, op)?;
-        check(&rig.download(&dst)?, 0)
+        check(&f.download(&dst)?, 0)
     });
     scenario("all_reduce_in_place", &|len| {
         let mut buffer = input(len)?;
         comm.all_reduce_in_place(&mut buffer, op)?;
-        check(&rig.download(&buffer)?, 0)
+        check(&f.download(&buffer)?, 0)
     });
     scenario("reduce", &|len| {
-        let mut dst: Option<CudaSlice<T>> = (rank == root).then(|| rig.zeros(len)).transpose()?;
+        let mut dst: Option<CudaSlice<T>> = (rank == root).then(|| f.zeros(len)).transpose()?;
         comm.reduce(&input(len)?, dst.as_mut(), op, root)?;
         comm.synchronize()?;
-        dst.map_or(Ok(()), |dst| check(&rig.download(&dst)?, 0))
+        dst.map_or(Ok(()), |dst| check(&f.download(&dst)?, 0))
     });
     scenario("reduce_in_place", &|len| {
         let mut buffer = input(len)?;
         comm.reduce_in_place(&mut buffer, op, root)?;
         match rank == root {
-            true => check(&rig.download(&buffer)?, 0),
-            false => rig.expect(&buffer, &rig.download(&input(len)?)?),
+            true => check(&f.download(&buffer)?, 0),
+            false => f.expect(&buffer, &f.download(&input(len)?)?),
         }
     });
     scenario("reduce_scatter", &|len| {
-        let mut dst = rig.zeros(len)?;
+        let mut dst = f.zeros(len)?;
         comm.reduce_scatter(&input(len * size)?, &mut dst, op)?;
-        check(&rig.download(&dst)?, rank * len)
+        check(&f.download(&dst)?, rank * len)
     });
     scenario("reduce_scatter_in_place", &|len| {
         let mut buffer = input(len * size)?;
         comm.reduce_scatter_in_place(&mut buffer, op)?;
-        check(&rig.download(&buffer)?[rank * len..][..len], rank * len)
+        check(&f.download(&buffer)?[rank * len..][..len], rank * len)
     });
 }

@@ -1,8 +1,8 @@
 //! Broadcast, collect and all-to-all.
 
 use super::Fixture;
-use super::sample::{Sample, data, for_types};
-use crate::harness::{SIZES, Suite, expect_equal};
+use super::sample::{Sample, data};
+use crate::harness::{SIZES, Suite, expect_equal, for_types};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     for_types!(all: moves(suite, f));

@@ -7,7 +7,7 @@ use nvshmem::cudarc::driver::CudaStream;
 use nvshmem::{Job, Symmetric, World};
 
 use super::sample::{Sample, data};
-use crate::harness::{expect_equal, skip};
+use crate::harness::{expect_equal, on_all_ranks, require};
 
 pub struct Fixture {
     pub job: Job,
@@ -36,37 +36,21 @@ impl Fixture {
     }
 
     pub fn need_mps(&self) -> Result<()> {
-        if self.world.is_limited() {
-            skip("PEs share a GPU without MPS")
-        } else {
-            Ok(())
-        }
+        require(!self.world.is_limited(), "PEs share a GPU without MPS")
     }
 
     pub fn need_peers(&self) -> Result<()> {
-        if self.n == 1 {
-            skip("there is only one PE")
-        } else {
-            Ok(())
-        }
+        require(self.n > 1, "there is only one PE")
     }
 
     /// Whether every PE can map every other.
     pub fn all_mapped(&self) -> Result<bool> {
         let is_mapped = self.world.alloc::<u8>(1)?.peer_ptr(self.next)?.is_some();
-        Ok(self
-            .job
-            .all_gather(&[u8::from(is_mapped)])?
-            .iter()
-            .all(|all| all == &[1]))
+        on_all_ranks(&self.job, is_mapped)
     }
 
     pub fn need_mapping(&self) -> Result<()> {
-        if self.all_mapped()? {
-            Ok(())
-        } else {
-            skip("PEs are reached over a network")
-        }
+        require(self.all_mapped()?, "PEs are reached over a network")
     }
 
     /// A buffer that holds this PE's data, at an odd place in its block.

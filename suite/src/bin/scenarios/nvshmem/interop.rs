@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 use nvshmem::cudarc::driver::result;
-use nvshmem::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use nvshmem::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 
 use super::Fixture;
 use super::sample::data;
-use crate::harness::{Suite, expect_equal, expect_error};
+use crate::harness::{Suite, expect_equal, expect_error, while_captured};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let stream = &f.stream;
@@ -29,11 +29,8 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     suite.scenario("interop/an NCCL all-reduce", || {
         let (source, mut target) = (f.source::<u32>(37)?, f.target(37)?);
         let comm = nccl::Communicator::connect(&f.job, stream)?;
-        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let captured = comm.all_reduce(&source, &mut target.buffer, nccl::Max);
-        stream.end_capture(
-            CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH,
-        )?;
+        let greatest = || comm.all_reduce(&source, &mut target.buffer, nccl::Max);
+        let captured = while_captured(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, greatest)?;
         expect_error(captured, "captur")?;
         comm.all_reduce(&source, &mut target.buffer, nccl::Max)?;
         comm.synchronize()?;

@@ -6,7 +6,7 @@ use nvshmem::{DeviceCode, Module, include_device_code};
 
 use super::Fixture;
 use super::sample::data;
-use crate::harness::{SIZES, Suite, expect_error, is_simulated, skip};
+use crate::harness::{SIZES, Suite, expect_error, is_simulated, require};
 
 const RING: DeviceCode = include_device_code!("ring");
 
@@ -68,11 +68,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
 }
 
 fn load(f: &Fixture) -> Result<Module> {
-    if is_simulated() {
-        return skip("the simulator runs no kernels");
-    }
-    if RING.is_empty() {
-        return skip("this program was built without nvcc");
-    }
+    require(!is_simulated(), "the simulator runs no kernels")?;
+    require(!RING.is_empty(), "this program was built without nvcc")?;
     Ok(Module::load(&f.world, RING)?)
 }

@@ -4,8 +4,8 @@ use anyhow::ensure;
 use nvshmem::Error;
 
 use super::Fixture;
-use super::sample::{Sample, data, for_types};
-use crate::harness::{SIZES, Suite, expect_equal, expect_error, is_simulated, skip};
+use super::sample::{Sample, data};
+use crate::harness::{SIZES, Suite, expect_equal, expect_error, for_types, is_simulated, skip};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let (world, stream) = (&f.world, &f.stream);

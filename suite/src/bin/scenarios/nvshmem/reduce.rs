@@ -6,8 +6,8 @@ use std::ops::{BitAnd, BitOr, BitXor, Range};
 use nvshmem::{And, Max, Min, Operator, Or, Prod, Sum, Xor, f16};
 
 use super::Fixture;
-use super::sample::{Number, data, for_types};
-use crate::harness::{SIZES, Suite, expect_equal};
+use super::sample::{Number, data};
+use crate::harness::{SIZES, Suite, expect_equal, for_types};
 
 /// NVSHMEM has another algorithm for small, even lengths.
 const EVEN: usize = 64;

@@ -1,11 +1,11 @@
 //! Bad input gives an error, writes nothing, and leaves the world usable.
 
 use anyhow::{Result, ensure};
-use nvshmem::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use nvshmem::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use nvshmem::{Compare, Error, Shared, SignalOp, Strides, Sum, Symmetric, World};
 
 use super::Fixture;
-use crate::harness::{Suite, expect_error, skip};
+use crate::harness::{Suite, expect_error, require, while_captured};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let (world, team, stream, n) = (&f.world, f.world.team(), &f.stream, f.n);
@@ -53,22 +53,12 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
             expect_error(dst.slice(..=index), text)?;
         }
         expect_error(dst.slice(len..1), text)?;
-        expect_error(
-            dst.put_strided(src, strides(len, 1, 2), f.next, stream),
-            text,
-        )?;
-        expect_error(
-            dst.put_strided(src, strides(len, 2, 1), f.next, stream),
-            text,
-        )?;
-        expect_error(
-            src.get_strided(dst, strides(len, 1, 2), f.next, stream),
-            text,
-        )?;
-        expect_error(
-            src.get_strided(dst, strides(2, 0, 1), f.next, stream),
-            "stride 0",
-        )
+        for too_wide in [strides(len, 1, 2), strides(len, 2, 1)] {
+            expect_error(dst.put_strided(src, too_wide, f.next, stream), text)?;
+            expect_error(src.get_strided(dst, too_wide, f.next, stream), text)?;
+        }
+        let still = strides(2, 0, 1);
+        expect_error(src.get_strided(dst, still, f.next, stream), "stride 0")
     });
 
     scenario("a transfer of unequal lengths", &|src, dst| {
@@ -160,16 +150,14 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
         let captured = world.context().new_stream()?;
         world.barrier_all(&captured)?;
         world.synchronize(&captured)?;
-        captured.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let refusals = [
-            dst.put(src, f.next, &captured),
-            world.barrier_all(&captured),
-            // It would wait for the team's last stream, and so join the capture.
-            world.barrier_all(stream),
-        ];
-        captured.end_capture(
-            CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH,
-        )?;
+        let refusals = while_captured(&captured, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, || {
+            [
+                dst.put(src, f.next, &captured),
+                world.barrier_all(&captured),
+                // It would wait for the team's last stream, and so join the capture.
+                world.barrier_all(stream),
+            ]
+        })?;
         refusals
             .into_iter()
             .try_for_each(|refusal| expect_error(refusal, "cannot be captured"))
@@ -178,9 +166,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     scenario(
         "what would exit on a GPU shared without MPS",
         &|src, dst| {
-            if !world.is_limited() {
-                return skip("PEs do not share a GPU without MPS");
-            }
+            require(world.is_limited(), "PEs do not share a GPU without MPS")?;
             let mut block = dst.slice(..8)?;
             let refusals = [
                 team.broadcast(src, dst, 0, stream),
@@ -210,9 +196,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     );
 
     scenario("what a network transport cannot do", &|src, dst| {
-        if f.all_mapped()? {
-            return skip("no PE is reached over a network");
-        }
+        require(!f.all_mapped()?, "no PE is reached over a network")?;
         if src.peer_ptr(f.next)?.is_none() {
             let mut local = stream.alloc_zeros::<u64>(len)?;
             expect_error(dst.put(&local, f.next, stream), "World::register")?;

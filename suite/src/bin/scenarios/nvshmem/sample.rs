@@ -2,25 +2,6 @@
 
 use nvshmem::{Element, F8E4M3, F8E5M2, bf16, f16};
 
-/// Calls the generic function `$run` for each listed type.
-macro_rules! for_types {
-    (integers: $run:ident $arguments:tt) => {
-        for_types!($run $arguments: i8, u8, i16, u16, i32, u32, i64, u64)
-    };
-    (numbers: $run:ident $arguments:tt) => {{
-        for_types!(integers: $run $arguments);
-        for_types!($run $arguments: nvshmem::f16, nvshmem::bf16, f32, f64);
-    }};
-    (all: $run:ident $arguments:tt) => {{
-        for_types!(numbers: $run $arguments);
-        for_types!($run $arguments: nvshmem::F8E4M3, nvshmem::F8E5M2);
-    }};
-    ($run:ident $arguments:tt: $($type:ty),*) => {{
-        $($run::<$type> $arguments;)*
-    }};
-}
-pub(super) use for_types;
-
 pub trait Sample: Element {
     /// A value that depends on `bits`. Sums and products of floats made so are exact.
     fn from_bits(bits: u64) -> Self;

@@ -6,8 +6,8 @@ use anyhow::Result;
 use nvshmem::{Compare, SignalOp, Waitable};
 
 use super::Fixture;
-use super::sample::{Sample, data, for_types};
-use crate::harness::{SIZES, Suite, expect_equal};
+use super::sample::{Sample, data};
+use crate::harness::{SIZES, Suite, expect_equal, for_types};
 
 /// Each comparison with a value, a word that fails it, and a word that meets it.
 const COMPARISONS: [(Compare, u8, u8, u8); 6] = [

@@ -4,8 +4,8 @@ use anyhow::Result;
 use nvshmem::{Shared, Strides, Symmetric};
 
 use super::Fixture;
-use super::sample::{Sample, data, for_types};
-use crate::harness::{SIZES, Suite, expect_equal};
+use super::sample::{Sample, data};
+use crate::harness::{SIZES, Suite, expect_equal, for_types};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let (world, stream) = (&f.world, &f.stream);

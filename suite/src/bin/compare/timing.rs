@@ -27,7 +27,7 @@ pub fn on_stream<'a>(
 /// Runs the contenders in turns and prints the time of one of their `calls`. The first round only
 /// warms up, and each round starts with another contender. Ratios are to the first contender's
 /// time in the same round.
-pub fn hold(
+pub fn time_in_turns(
     job: &Job,
     work: &str,
     rounds: usize,
