@@ -4,7 +4,7 @@ use nccl::{Communicator, Sum};
 
 #[test]
 fn gradients_are_summed_over_all_ranks() {
-    gpucomm::testing::simulate(3, |job| {
+    gpucomm_testing::simulate(3, |job| {
         let stream = job.device()?.new_stream()?;
         let comm = Communicator::connect(job, &stream)?;
         let gradients = stream.clone_htod(&[job.rank() as f32 + 1.0; 4])?;
@@ -15,7 +15,7 @@ fn gradients_are_summed_over_all_ranks() {
     });
 }
 
-use gpucomm::testing::Simulation;
+use gpucomm_testing::Simulation;
 
 #[test]
 fn the_death_of_a_rank_is_reported() {
@@ -27,6 +27,13 @@ fn the_death_of_a_rank_is_reported() {
             let comm = nccl::Communicator::connect(job, &stream)?;
             Ok(comm.barrier()?)
         });
+}
+
+#[test]
+fn the_command_offers_the_same() {
+    gpucomm::testing::Simulation::new(1)
+        .expect_failure("on purpose")
+        .run(|_: &gpucomm::testing::Job| anyhow::bail!("on purpose"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //!
 //! The stand-ins are shared libraries, so a program runs on them unchanged. They check a program's
 //! logic; they run no kernels and say nothing about speed. Most people reach them through
-//! `gpucomm run --simulate` or `gpucomm::testing`.
+//! `gpucomm run --simulate` or the `gpucomm-testing` crate.
 //!
 //! ```
 //! use std::process::Command;
