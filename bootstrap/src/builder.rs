@@ -3,17 +3,20 @@
 use std::{
     fmt,
     net::TcpListener,
+    panic::resume_unwind,
     sync::OnceLock,
+    thread,
     time::{Duration, Instant},
 };
 
 use crate::{
     Error, Job, Launcher, Placement, Result,
+    backend::Channel,
     control::Participant,
     environment::{Environment, LONGEST_TIMEOUT},
     job::Origin,
     launch::{self, Overrides},
-    net::Endpoint,
+    net::{self, Credentials, Endpoint, Scope},
     process,
 };
 
@@ -43,6 +46,35 @@ pub struct JobBuilder {
 }
 
 impl Job {
+    /// Opens a channel among `size` ranks that are all in this process, in a job of their own.
+    #[doc(hidden)]
+    pub fn open_local_channels(kind: &'static str, size: usize) -> Result<Vec<Channel>> {
+        let cannot_listen = || Error::io("listen on loopback for the other GPUs");
+        let listener = net::listen(Scope::LOCAL, 0, false).map_err(cannot_listen())?;
+        let root = listener.local_addr().map_err(cannot_listen())?.to_string();
+        let (token, mut listener) = (Credentials::random()?.token, Some(listener));
+        thread::scope(|scope| {
+            let start = |rank| {
+                // One thread may drive all ranks, so they cannot wait for each other to compare.
+                let mut builder = Self::builder()
+                    .rank(rank, size)
+                    .checked(false)
+                    .root(&root)
+                    .token(&token);
+                builder.listener = listener.take();
+                let open = || builder.connect()?.open_channel(kind);
+                thread::Builder::new()
+                    .spawn_scoped(scope, open)
+                    .map_err(Error::io("start a thread"))
+            };
+            let ranks = (0..size).map(start).collect::<Result<Vec<_>>>()?;
+            let join = |rank: thread::ScopedJoinHandle<'_, _>| {
+                rank.join().unwrap_or_else(|panic| resume_unwind(panic))
+            };
+            ranks.into_iter().map(join).collect()
+        })
+    }
+
     /// Joins the job that the launcher describes; with no launcher, makes a job of one rank.
     ///
     /// Collective and blocking. Each call makes a new, independent job of the same ranks, so clone
@@ -123,7 +155,7 @@ impl JobBuilder {
     /// - [`Error::Io`] if the system refuses a socket or a thread.
     /// - [`Error::Forked`] in the child of a `fork`.
     pub fn connect(self) -> Result<Job> {
-        process::watch_forks()?;
+        process::start()?;
         let started = Instant::now();
         let env = Environment::current();
         let timeout = self

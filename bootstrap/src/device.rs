@@ -9,7 +9,7 @@ use crate::{Error, Result, process};
 /// Fails if the CUDA driver library cannot be loaded, where cudarc would panic.
 pub fn require_driver() -> Result<()> {
     static DRIVER: OnceLock<Option<libloading::Library>> = OnceLock::new();
-    process::watch_forks()?;
+    process::start()?;
     let driver = DRIVER.get_or_init(|| {
         ["libcuda.so", "libcuda.so.1"].into_iter().find_map(|name| {
             // SAFETY: the driver's initializers have no preconditions, and it is never unloaded.

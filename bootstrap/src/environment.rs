@@ -52,19 +52,20 @@ impl Environment {
     }
 
     pub fn timeout(&self) -> Result<Duration> {
-        const NAME: &str = "GPUCOMM_TIMEOUT";
-        let Some(text) = self.get(NAME) else {
-            return Ok(DEFAULT_TIMEOUT);
-        };
-        match text.parse::<f64>() {
+        Ok(self.seconds("GPUCOMM_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT))
+    }
+
+    pub fn seconds(&self, name: &'static str) -> Result<Option<Duration>> {
+        let parse = |text: &str| match text.parse::<f64>() {
             Ok(seconds) if seconds > 0.0 => Ok(Duration::from_secs_f64(
                 seconds.min(LONGEST_TIMEOUT.as_secs_f64()),
             )),
             _ => Err(Error::setting(
-                NAME,
+                name,
                 format!("{text:?} is not a positive number of seconds"),
             )),
-        }
+        };
+        self.get(name).map(parse).transpose()
     }
 
     pub fn checked(&self) -> Result<bool> {

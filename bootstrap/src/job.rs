@@ -12,7 +12,7 @@ use crate::{
     Launcher, Result,
     backend::{Channel, Operation},
     control::{Joined, Session},
-    device, process,
+    device, gpu, process,
 };
 
 /// This process's place among the ranks that were started together, and its line to them.
@@ -209,6 +209,7 @@ impl Job {
     /// another rank is lost meanwhile, the call fails and can be repeated.
     pub fn survivors(&self) -> Result<Self> {
         process::refuse_fork()?;
+        gpu::tell_all(&self.channel().session().member);
         let (ranks, rank, joined) = self.channel().session().regroup()?;
         let Origin {
             launcher,

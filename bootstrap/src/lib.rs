@@ -22,11 +22,12 @@ mod device;
 mod environment;
 mod error;
 mod fingerprint;
+mod gpu;
 mod job;
 mod launch;
 mod net;
 mod operation;
-mod process;
+pub mod process;
 mod ranks;
 
 pub use builder::JobBuilder;

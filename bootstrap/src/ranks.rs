@@ -14,6 +14,14 @@ pub fn by_majority<V: Ord>(values: impl IntoIterator<Item = (usize, V)>) -> Vec<
     sides
 }
 
+/// Shows ranks in their order as `2,3`, or as `0,8..56` if there are many.
+pub(crate) fn abbreviate(ranks: &[usize]) -> String {
+    match ranks {
+        [first, second, _, _, .., last] => format!("{first},{second}..{last}"),
+        few => Vec::from_iter(few.iter().map(usize::to_string)).join(","),
+    }
+}
+
 /// Shows ascending ranks as `rank 3`, `rank 1 and rank 3` or `ranks 0-5, 7`.
 ///
 /// A few ranks are each written as `rank N`, so that a search of the logs finds them.

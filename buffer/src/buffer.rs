@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{
-    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
-};
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut};
 
-use crate::lease::check_home;
+use crate::lease::{Access, check_home, take_event};
 use crate::stream::is_created;
 use crate::{Element, Error, Lease, Region};
 
@@ -57,6 +55,13 @@ pub unsafe trait BufferMut: Buffer {
     fn lease_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Result<Lease<'a>, Error>;
 }
 
+/// An error that cudarc has put aside would make it skip its waits, so it refuses the lease.
+#[inline(always)]
+fn prepare(home: &CudaStream, stream: &CudaStream) -> Result<(), Error> {
+    check_home(home, stream)?;
+    Ok(stream.context().check_err()?)
+}
+
 /// # Safety
 ///
 /// `buffer` is one of cudarc's own slices or views.
@@ -66,18 +71,11 @@ unsafe fn read<'a, T: Element>(
     stream: &'a CudaStream,
 ) -> Result<Lease<'a>, Error> {
     let home = buffer.stream();
-    check_home(home, stream)?;
+    prepare(home, stream)?;
     let (ptr, tracking) = buffer.device_ptr(stream);
+    let access = take_event(tracking).map(Access::Read);
     // SAFETY: cudarc's own types report their true extent and are freed in the order of `home`.
-    unsafe {
-        Lease::tracked(
-            (ptr, Some(tracking)),
-            buffer.len(),
-            T::TYPE,
-            Some(home),
-            stream,
-        )
-    }
+    unsafe { Lease::tracked(ptr, access, buffer.len(), T::TYPE, Some(home), stream) }
 }
 
 /// # Safety
@@ -85,7 +83,7 @@ unsafe fn read<'a, T: Element>(
 /// `buffer` is one of cudarc's own slices or views. If `is_whole`, nothing else can use its
 /// events during `'a`, and its memory is freed only after its write event.
 #[inline(always)]
-pub(crate) unsafe fn write<'a, T: Element>(
+unsafe fn write<'a, T: Element>(
     buffer: &'a mut impl DevicePtrMut<T>,
     is_whole: bool,
     stream: &'a CudaStream,
@@ -94,19 +92,20 @@ pub(crate) unsafe fn write<'a, T: Element>(
     // SAFETY: `buffer` holds its stream for all of `'a`. The reference is to the `Arc`'s heap
     // allocation, which the exclusive borrow below does not cover.
     let home: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
-    check_home(home, stream)?;
+    prepare(home, stream)?;
     let (ptr, tracking) = buffer.device_ptr_mut(stream);
+    let access = take_event(tracking).map(Access::Write);
     // Each writer waits for the write event before it replaces it, and a created home stream keeps
     // tracking on. Then that event is enough, and the home stream can compute meanwhile.
     let event_suffices = is_whole
         && is_created(home.cu_stream())
         && Arc::ptr_eq(home.context(), stream.context())
         && home.context().is_managing_stream_synchronization()
-        && matches!(tracking, SyncOnDrop::Record(Some(_)));
+        && access.is_some();
     let home = (!event_suffices).then_some(home);
     // SAFETY: cudarc's own types report their true extent, and the free waits either for `home`
     // or for the event.
-    unsafe { Lease::tracked((ptr, Some(tracking)), len, T::TYPE, home, stream) }
+    unsafe { Lease::tracked(ptr, access, len, T::TYPE, home, stream) }
 }
 
 // SAFETY: the lease takes its length and type from the slice.

@@ -54,8 +54,11 @@ impl AfterStream {
 
 impl Drop for AfterStream {
     fn drop(&mut self) {
-        // SAFETY: the stream is live, and this is its context.
-        let marker = match unsafe { Marker::new(self.stream.context(), self.stream.cu_stream()) } {
+        let marked = Marker::new(self.stream.context()).and_then(|mut marker| {
+            // SAFETY: the stream is live, and this is its context.
+            unsafe { marker.set(self.stream.cu_stream()) }.map(|()| marker)
+        });
+        let marker = match marked {
             Ok(marker) => marker,
             Err(error) => {
                 tracing::warn!(%error, "leaking device memory that may still be in use");

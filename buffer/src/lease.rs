@@ -1,9 +1,9 @@
 //! The use of a buffer by one operation on one stream.
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, SyncOnDrop, result};
 
-use crate::stream::{is_same, on_any_thread, order, refuse_capture};
+use crate::stream::{Event, bind, is_same, on_any_thread, order, refuse_capture};
 use crate::{DataType, Error};
 
 /// The use of a buffer by one operation on one stream.
@@ -22,10 +22,33 @@ pub struct Lease<'a> {
     len: usize,
     data_type: DataType,
     is_tracked: bool,
-    /// The operation's stream and the home stream that must wait for it.
-    fence: Option<(&'a CudaStream, &'a CudaStream)>,
-    /// Records cudarc's own event when dropped.
-    _tracking: Option<SyncOnDrop<'a>>,
+    /// What the drop must do, if the operation was enqueued.
+    ending: Option<Ending<'a>>,
+    is_tentative: bool,
+}
+
+#[derive(Debug)]
+struct Ending<'a> {
+    stream: &'a CudaStream,
+    /// The home stream, if it must wait for the operation.
+    home: Option<&'a CudaStream>,
+    access: Option<Access>,
+}
+
+/// One of the two events through which cudarc orders the uses of a slice.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Access {
+    Read(Event),
+    Write(Event),
+}
+
+/// Takes the event that `tracking` would record when dropped.
+#[inline(always)]
+pub(crate) fn take_event(mut tracking: SyncOnDrop<'_>) -> Option<Event> {
+    match &mut tracking {
+        SyncOnDrop::Record(target) => target.take().map(|(event, _)| Event(event.cu_event())),
+        SyncOnDrop::Sync(_) => None,
+    }
 }
 
 impl<'a> Lease<'a> {
@@ -42,8 +65,8 @@ impl<'a> Lease<'a> {
             len,
             data_type,
             is_tracked: false,
-            fence: None,
-            _tracking: None,
+            ending: None,
+            is_tentative: false,
         }
     }
 
@@ -60,8 +83,8 @@ impl<'a> Lease<'a> {
             len,
             data_type,
             is_tracked: true,
-            fence: None,
-            _tracking: None,
+            ending: None,
+            is_tentative: false,
         }
     }
 
@@ -70,10 +93,11 @@ impl<'a> Lease<'a> {
     /// # Safety
     ///
     /// As for [`Lease::unmanaged`], but the memory need only outlast the work that `home` holds
-    /// when `'a` ends. Both streams are in the memory's context.
+    /// when `'a` ends. Both streams are in the memory's context, and the event lives for `'a`.
     #[inline(always)]
     pub(crate) unsafe fn tracked(
-        (ptr, tracking): (CUdeviceptr, Option<SyncOnDrop<'a>>),
+        ptr: CUdeviceptr,
+        access: Option<Access>,
         len: usize,
         data_type: DataType,
         home: Option<&'a CudaStream>,
@@ -90,14 +114,19 @@ impl<'a> Lease<'a> {
                 )
             }?;
         }
-        let fence = home.map(|home| (stream, home));
+        let access = access.filter(|_| stream.context().is_managing_stream_synchronization());
+        let ending = Ending {
+            stream,
+            home,
+            access,
+        };
         Ok(Self {
             ptr,
             len,
             data_type,
             is_tracked: true,
-            fence,
-            _tracking: tracking,
+            ending: (home.is_some() || access.is_some()).then_some(ending),
+            is_tentative: false,
         })
     }
 
@@ -137,6 +166,22 @@ impl<'a> Lease<'a> {
         self.is_tracked
     }
 
+    /// Makes the drop do nothing, unless the lease is [confirmed](Self::confirm). A call that is
+    /// refused then leaves the buffer's events as they were.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn tentative(mut self) -> Self {
+        self.is_tentative = true;
+        self
+    }
+
+    /// Says that the operation may reach the stream.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn confirm(&mut self) {
+        self.is_tentative = false;
+    }
+
     pub(crate) fn cast(mut self, data_type: DataType) -> Result<Self, Error> {
         self.len = cast_len(self.ptr, self.num_bytes(), data_type)?;
         self.data_type = data_type;
@@ -147,23 +192,41 @@ impl<'a> Lease<'a> {
 impl Drop for Lease<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some((stream, home)) = self.fence {
-            hand_back(stream, home);
+        if let Some(ending) = &self.ending
+            && !self.is_tentative
+            && let Err(error) = ending.run()
+        {
+            // The only other way to keep the free behind the operation.
+            let context = ending.stream.context();
+            // SAFETY: the stream is borrowed.
+            let _ = unsafe { result::stream::synchronize(ending.stream.cu_stream()) };
+            context.record_err::<()>(Err(error));
         }
     }
 }
 
-fn hand_back(stream: &CudaStream, home: &CudaStream) {
-    let context = stream.context();
-    // An error that cudarc has put aside would make the calls below fail before they start.
-    let earlier = context.check_err();
-    // SAFETY: both streams are borrowed, and `Lease::tracked` requires one context.
-    let ordered = unsafe { order(context, stream.cu_stream(), on_any_thread(home.cu_stream())) };
-    if ordered.is_err() {
-        // The only other way to keep the free behind the operation.
-        context.record_err(stream.synchronize());
+impl Ending<'_> {
+    #[inline]
+    fn run(&self) -> Result<(), DriverError> {
+        let (context, stream) = (self.stream.context(), self.stream.cu_stream());
+        let home = self.home.map(|home| on_any_thread(home.cu_stream()));
+        // SAFETY: the streams and the event live as long as the lease, all in this context.
+        unsafe {
+            match home {
+                Some(home) => order(context, stream, home)?,
+                None => bind(context)?,
+            }
+            match self.access {
+                None => Ok(()),
+                Some(Access::Write(event)) => event.record(stream),
+                // The event may stand for another stream's read, which the free must still wait for.
+                Some(Access::Read(event)) => {
+                    let last = home.unwrap_or(stream);
+                    event.hold_back(last).and_then(|()| event.record(last))
+                }
+            }
+        }
     }
-    context.record_err(earlier.and(ordered));
 }
 
 /// How many elements of `data_type` the `bytes` at `ptr` hold.
@@ -187,7 +250,7 @@ pub(crate) fn check_home(home: &CudaStream, stream: &CudaStream) -> Result<(), E
         return Ok(());
     }
     // Ordering the two would draw one into the other's capture.
-    stream.context().bind_to_thread()?;
+    bind(stream.context())?;
     // SAFETY: both streams are borrowed, and their context is current.
     unsafe { refuse_capture(home.cu_stream()).and_then(|()| refuse_capture(stream.cu_stream())) }
 }

@@ -19,6 +19,7 @@ mod buffer;
 mod dynamic;
 mod element;
 mod error;
+mod events;
 mod foreign;
 mod lease;
 mod range;

@@ -2,11 +2,13 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream};
 
-use crate::lease::{cast_len, check_context, check_home};
+use crate::events::Events;
+use crate::lease::{Access, cast_len, check_context, check_home};
 use crate::{DataType, Error, Lease};
 
 /// Device memory together with a reference to its owner. It stays allocated while this exists.
@@ -18,7 +20,11 @@ pub struct Region {
     pub(crate) context: Arc<CudaContext>,
     /// The stream in whose order the owner frees the memory. Without one it waits for them all.
     pub(crate) home: Option<Arc<CudaStream>>,
-    pub(crate) _owner: Arc<dyn Any + Send + Sync>,
+    /// The events of the handle that this came from. They go before the owner does.
+    pub(crate) events: Option<Arc<Events>>,
+    /// Is set whenever the memory is borrowed for writing.
+    pub(crate) written: Option<Arc<AtomicBool>>,
+    pub(crate) owner: Arc<dyn Any + Send + Sync>,
 }
 
 impl Region {
@@ -42,7 +48,9 @@ impl Region {
             data_type,
             context: context.clone(),
             home: None,
-            _owner: owner,
+            events: None,
+            written: None,
+            owner,
         }
     }
 
@@ -89,13 +97,58 @@ impl Region {
     /// Fails as [`Buffer::lease`](crate::Buffer::lease) does.
     #[inline]
     pub fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+        self.lease_for(stream, true)
+    }
+
+    /// As [`lease`](Self::lease), for an operation that is known to write or not to.
+    #[doc(hidden)]
+    #[inline]
+    pub fn lease_for<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+        writes: bool,
+    ) -> Result<Lease<'a>, Error> {
         let home = self.home.as_deref();
         match home {
             Some(home) => check_home(home, stream)?,
             None => check_context(&self.context, stream)?,
         }
+        let mut access = None;
+        if let Some(events) = self.tracked_events() {
+            events.hold_back(stream, writes)?;
+            access = Some(if writes {
+                Access::Write(events.write)
+            } else {
+                Access::Read(events.read)
+            });
+        }
+        if writes {
+            self.note_write();
+        }
         // SAFETY: the owner frees the memory after the work of `home`, or of every stream.
-        unsafe { Lease::tracked((self.ptr, None), self.len, self.data_type, home, stream) }
+        unsafe { Lease::tracked(self.ptr, access, self.len, self.data_type, home, stream) }
+    }
+
+    /// The allocation that this is a part of, as an identity, and how many references it has.
+    #[doc(hidden)]
+    pub fn allocation(&self) -> (usize, usize) {
+        (
+            Arc::as_ptr(&self.owner).addr(),
+            Arc::strong_count(&self.owner),
+        )
+    }
+
+    #[inline]
+    pub(crate) fn tracked_events(&self) -> Option<&Events> {
+        let events = self.events.as_deref();
+        events.filter(|_| self.context.is_managing_stream_synchronization())
+    }
+
+    #[inline]
+    pub(crate) fn note_write(&self) {
+        if let Some(written) = &self.written {
+            written.store(true, Ordering::Relaxed);
+        }
     }
 
     pub(crate) fn cast(self, data_type: DataType) -> Result<Self, Error> {

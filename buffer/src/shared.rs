@@ -4,12 +4,14 @@ use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
 };
 
+use crate::events::{Alias, Events};
 use crate::foreign::AfterStream;
 use crate::{Buffer, BufferMut, Element, Error, Lease, Region, check_range};
 
@@ -26,6 +28,8 @@ pub struct Shared<T> {
     /// Gives out cudarc's views. It must never free, nor be borrowed as `&mut CudaSlice`.
     alias: ManuallyDrop<CudaSlice<T>>,
     region: Region,
+    /// Gives the alias to the events. Only a constructor knows that `T` is `'static`.
+    retire: fn(Alias<T>, &Events),
 }
 
 impl<T: Element> Shared<T> {
@@ -80,6 +84,8 @@ impl<T: Element> Shared<T> {
         let earlier = context.check_err();
         // SAFETY: `region` keeps the memory alive for as long as the alias, which never frees it.
         let mut alias = ManuallyDrop::new(unsafe { home.upgrade_device_ptr::<T>(ptr, len) });
+        // SAFETY: the drop gives the alias to the events.
+        let events = unsafe { Events::of(&mut alias, home) }.map(Arc::new);
         // Recording the new write event orders other streams after what `home` has done so far.
         drop(alias.device_ptr_mut(home));
         context.record_err(earlier);
@@ -89,9 +95,16 @@ impl<T: Element> Shared<T> {
             data_type: T::TYPE,
             context: context.clone(),
             home: Some(home.clone()),
-            _owner: owner,
+            events,
+            written: None,
+            owner,
         };
-        Self { alias, region }
+        let retire = |alias, events: &Events| events.keep::<T>(alias);
+        Self {
+            alias,
+            region,
+            retire,
+        }
     }
 
     /// Another handle, to the elements in `range`.
@@ -119,14 +132,24 @@ impl<T: Element> Shared<T> {
         // cudarc panics below if it cannot make an event.
         self.region.context.new_event(None)?;
         // The home stream, and so the new handle, waits for tracked writes through this one.
-        drop(self.alias.device_ptr(self.stream()));
-        let ptr = self.region.ptr + (start * size_of::<T>()) as u64;
+        if let Some(events) = self.region.tracked_events() {
+            events.hold_back(self.stream(), false)?;
+        }
+        let (ptr, owner) = (
+            self.region.ptr + (start * size_of::<T>()) as u64,
+            self.region.owner.clone(),
+        );
         // SAFETY: the range lies within memory that this owner keeps alive.
-        Ok(
-            unsafe {
-                Self::with_owner(self.stream(), ptr, end - start, self.region._owner.clone())
-            },
-        )
+        let mut part = unsafe { Self::with_owner(self.stream(), ptr, end - start, owner) };
+        part.region.written.clone_from(&self.region.written);
+        Ok(part)
+    }
+
+    /// Has this handle and its parts set `written` whenever they are borrowed for writing.
+    #[doc(hidden)]
+    pub fn watched_by(mut self, written: &Arc<AtomicBool>) -> Self {
+        self.region.written = Some(Arc::clone(written));
+        self
     }
 
     /// The number of elements.
@@ -146,11 +169,14 @@ impl<T: Element> Shared<T> {
 
     /// A cudarc view for reading.
     pub fn as_view(&self) -> CudaView<'_, T> {
+        self.keep_last_read();
         self.alias.as_view()
     }
 
     /// A cudarc view for writing.
     pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
+        self.region.note_write();
+        self.keep_last_read();
         self.alias.as_view_mut()
     }
 }
@@ -161,11 +187,31 @@ impl<T: Element> From<CudaSlice<T>> for Shared<T> {
     }
 }
 
+impl<T> Shared<T> {
+    fn keep_last_read(&self) {
+        if let Some(events) = self.region.tracked_events() {
+            self.region
+                .context
+                .record_err(events.keep_last_read(self.alias.stream()));
+        }
+    }
+}
+
 impl<T> Drop for Shared<T> {
     fn drop(&mut self) {
-        // SAFETY: the alias is not used again. `leak` frees nothing, and makes the home stream wait
-        // for the uses that cudarc tracked through this handle.
-        unsafe { ManuallyDrop::take(&mut self.alias) }.leak();
+        // cudarc's own waits would be skipped after an error that it has put aside.
+        if let Some(events) = self.region.tracked_events() {
+            self.region
+                .context
+                .record_err(events.hold_back(self.alias.stream(), true));
+        }
+        // SAFETY: the alias is not used again.
+        let alias = Alias(ManuallyDrop::new(unsafe {
+            ManuallyDrop::take(&mut self.alias)
+        }));
+        if let Some(events) = &self.region.events {
+            (self.retire)(alias, events);
+        }
     }
 }
 
@@ -180,7 +226,7 @@ unsafe impl<T: Element> Buffer for Shared<T> {
 
     #[inline]
     fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
-        self.alias.lease(stream)
+        self.region.lease_for(stream, false)
     }
 
     fn region(&self) -> Option<Region> {
@@ -192,8 +238,7 @@ unsafe impl<T: Element> Buffer for Shared<T> {
 unsafe impl<T: Element> BufferMut for Shared<T> {
     #[inline]
     fn lease_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
-        // SAFETY: the alias is cudarc's. Other handles do not see its events, so it is not whole.
-        unsafe { crate::buffer::write(&mut *self.alias, false, stream) }
+        self.region.lease_for(stream, true)
     }
 }
 
@@ -209,12 +254,14 @@ impl<T> DeviceSlice<T> for Shared<T> {
 
 impl<T> DevicePtr<T> for Shared<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.keep_last_read();
         self.alias.device_ptr(stream)
     }
 }
 
 impl<T> DevicePtrMut<T> for Shared<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.region.note_write();
         self.alias.device_ptr_mut(stream)
     }
 }

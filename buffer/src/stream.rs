@@ -1,7 +1,12 @@
 //! Ordering between raw CUDA streams, for the library crates.
+//!
+//! cudarc puts the errors of its drops aside, and its next call then fails before it starts. Nothing
+//! here looks at such an error, so a drop or a thread of ours neither trips over it nor swallows it.
+
+use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CUevent_flags, CUevent_wait_flags, CUresult, CUstream, CUstreamCaptureStatus,
+    CUevent, CUevent_flags, CUevent_wait_flags, CUresult, CUstream, CUstreamCaptureStatus,
 };
 use cudarc::driver::{CudaContext, DriverError, result};
 
@@ -12,7 +17,7 @@ const PER_THREAD: usize = 0x2;
 
 /// Whether `stream` is one that somebody created, as opposed to a default stream.
 #[inline]
-pub(crate) fn is_created(stream: CUstream) -> bool {
+pub fn is_created(stream: CUstream) -> bool {
     stream.addr() > PER_THREAD
 }
 
@@ -34,26 +39,30 @@ pub fn on_any_thread(stream: CUstream) -> CUstream {
     }
 }
 
+/// Makes `context` current on this thread.
+#[inline]
+pub fn bind(context: &CudaContext) -> Result<(), DriverError> {
+    if result::ctx::get_current()? == Some(context.cu_ctx()) {
+        return Ok(());
+    }
+    // SAFETY: the context is borrowed.
+    unsafe { result::ctx::set_current(context.cu_ctx()) }
+}
+
 /// Makes later work on `then` wait for the work that `first` holds now.
 ///
 /// # Safety
 ///
 /// Both are live streams of `context`.
 pub unsafe fn order(
-    context: &CudaContext,
+    context: &Arc<CudaContext>,
     first: CUstream,
     then: CUstream,
 ) -> Result<(), DriverError> {
-    context.bind_to_thread()?;
-    let event = result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+    let Marker { event, .. } = &Marker::new(context)?;
     // SAFETY: the caller vouches for the streams, and the event is ours. CUDA keeps what a wait
     // needs of an event that is destroyed.
-    unsafe {
-        let ordered = result::event::record(event, first).and_then(|()| {
-            result::stream::wait_event(then, event, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)
-        });
-        ordered.and(result::event::destroy(event))
-    }
+    unsafe { event.record(first).and_then(|()| event.hold_back(then)) }
 }
 
 /// Fails if `stream` is being captured. A graph that somebody else owns could be replayed after its
@@ -71,30 +80,81 @@ pub unsafe fn refuse_capture(stream: CUstream) -> Result<(), Error> {
     }
 }
 
+/// A CUDA event that something else owns. Its methods require that it and their stream are live,
+/// and that the stream's context is current.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Event(pub CUevent);
+
+// SAFETY: CUDA events may be used from any thread.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    #[inline]
+    pub unsafe fn record(self, stream: CUstream) -> Result<(), DriverError> {
+        // SAFETY: the caller vouches for both.
+        unsafe { result::event::record(self.0, stream) }
+    }
+
+    #[inline]
+    pub unsafe fn hold_back(self, stream: CUstream) -> Result<(), DriverError> {
+        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: the caller vouches for both.
+        unsafe { result::stream::wait_event(stream, self.0, flags) }
+    }
+}
+
 /// A point in a stream, which any thread can poll.
 #[derive(Debug)]
-pub struct Marker(cudarc::driver::CudaEvent);
+pub struct Marker {
+    event: Event,
+    context: Arc<CudaContext>,
+}
 
 impl Marker {
-    /// Marks the end of the work that `stream` holds now.
+    /// A marker that counts as reached until it is [set](Self::set).
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self, DriverError> {
+        bind(context)?;
+        let event = Event(result::event::create(
+            CUevent_flags::CU_EVENT_DISABLE_TIMING,
+        )?);
+        let context = Arc::clone(context);
+        Ok(Self { event, context })
+    }
+
+    /// Moves the marker to the end of the work that `stream` holds now.
     ///
     /// # Safety
     ///
-    /// `stream` is a live stream of `context`.
-    pub unsafe fn new(
-        context: &std::sync::Arc<CudaContext>,
-        stream: CUstream,
-    ) -> Result<Self, DriverError> {
-        let event = context.new_event(None)?;
-        // SAFETY: the event is live, and the caller vouches for the stream.
-        unsafe { result::event::record(event.cu_event(), on_any_thread(stream)) }?;
-        Ok(Self(event))
+    /// `stream` is a live stream of the marker's context.
+    pub unsafe fn set(&mut self, stream: CUstream) -> Result<(), DriverError> {
+        bind(&self.context)?;
+        // SAFETY: `self` owns the event, and the caller vouches for the stream.
+        unsafe { self.event.record(on_any_thread(stream)) }
+    }
+
+    /// Makes later work on `stream` wait for this point.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of the current context.
+    pub unsafe fn hold_back(&self, stream: CUstream) -> Result<(), DriverError> {
+        // SAFETY: `self` owns the event, and the caller vouches for the stream.
+        unsafe { self.event.hold_back(stream) }
     }
 
     /// Whether the stream has passed this point.
     pub fn is_reached(&self) -> Result<bool, DriverError> {
         // SAFETY: `self` owns the event.
-        is_ready(unsafe { result::event::query(self.0.cu_event()) })
+        is_ready(unsafe { result::event::query(self.event.0) })
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns the event. This fails only after a fault, which other calls report.
+        let _ = unsafe { result::event::destroy(self.event.0) };
     }
 }
 
@@ -104,7 +164,7 @@ impl Marker {
 ///
 /// `stream` is a live stream of `context`.
 pub unsafe fn is_idle(context: &CudaContext, stream: CUstream) -> Result<bool, DriverError> {
-    context.bind_to_thread()?;
+    bind(context)?;
     // SAFETY: the caller vouches for the stream.
     is_ready(unsafe { cudarc::driver::sys::cuStreamQuery(stream) }.result())
 }

@@ -84,7 +84,7 @@ struct Setting {
 #[doc(alias = "ncclConfig_t")]
 pub struct Config {
     settings: Vec<Setting>,
-    name: Option<String>,
+    pub(crate) name: Option<String>,
     network: Option<String>,
     pub(crate) nonblocking: bool,
     pub(crate) roots: Option<usize>,
@@ -127,7 +127,8 @@ impl Config {
         }
     }
 
-    /// The name in NCCL's logs and profiles. Needs NCCL 2.27.
+    /// What errors call the communicator, and from NCCL 2.27 its logs and profiles too. The default
+    /// is `nccl`, and for a part of it `nccl[2,3]`, with the ranks of the job.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self {
             name: Some(name.into()),
@@ -294,9 +295,19 @@ impl Config {
         self
     }
 
+    /// Whether the setting of this name is switched on.
+    pub(crate) fn is_on(&self, name: &str) -> bool {
+        let last = self.settings.iter().rfind(|setting| setting.name == name);
+        last.is_some_and(|setting| setting.value != 0)
+    }
+
     /// The C struct for `library`, or `None` if nothing in it is set.
     pub(crate) fn to_raw(&self, library: &Library) -> Result<Option<RawConfig>> {
-        let has_text = self.name.is_some() || self.network.is_some();
+        let name = self
+            .name
+            .as_ref()
+            .filter(|_| library.version() >= Version::new(2, 27, 0));
+        let has_text = name.is_some() || self.network.is_some();
         if self.settings.is_empty() && !has_text && !self.nonblocking {
             return Ok(None);
         }
@@ -311,8 +322,7 @@ impl Config {
             require(library, name, since)?;
             *field(&mut raw) = c_int(name, value)?;
         }
-        if let Some(name) = &self.name {
-            require(library, "a communicator name", Version::new(2, 27, 0))?;
+        if let Some(name) = name {
             raw.commName = intern("name", name)?.as_ptr();
         }
         if let Some(name) = &self.network {

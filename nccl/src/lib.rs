@@ -36,7 +36,7 @@ pub use comm::{Communicator, Completion, Connecting};
 pub use config::{Config, CtaPolicy, GraphUsage, HostCft, NvlsHost};
 pub use cudarc;
 pub use error::{Error, Result};
-pub use gpucomm_bootstrap::Job;
+pub use gpucomm_bootstrap::{Job, process};
 pub use gpucomm_buffer::{
     Buffer, BufferMut, DataType, Dynamic, Element, RawBuffer, Shared, Untyped,
 };

@@ -39,7 +39,7 @@ mod team;
 
 pub use cudarc;
 pub use error::{Error, Result};
-pub use gpucomm_bootstrap::Job;
+pub use gpucomm_bootstrap::{Job, process};
 pub use gpucomm_buffer::{Buffer, BufferMut, Element, Shared};
 #[cfg(feature = "f8")]
 pub use gpucomm_buffer::{F8E4M3, F8E5M2};

@@ -16,6 +16,7 @@ const LAST: usize = 2;
 fn simulation() -> Simulation {
     Simulation::new(LAST + 1)
         .env("GPUCOMM_TIMEOUT", "600")
+        .env("GPUCOMM_GRACE", "2")
         .timeout(Duration::from_secs(60))
 }
 
@@ -89,7 +90,7 @@ fn a_pe_blocked_in_cudarc_behind_a_peer_that_has_gone_is_ended() {
     for mode in ["local", "shared-gpu"] {
         let simulation = simulation().env("GPUCOMM_SIM_NVSHMEM_MODE", mode);
         simulation
-            .expect_failure("ending this process: rank 2")
+            .expect_failure("no call has returned the error: rank 2")
             .run(|job| {
                 let (world, stream) = start(job)?;
                 if job.rank() == LAST {

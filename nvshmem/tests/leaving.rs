@@ -18,6 +18,7 @@ const LONG: Duration = Duration::from_millis(2500);
 fn simulation() -> Simulation {
     Simulation::new(LAST + 1)
         .env("GPUCOMM_TIMEOUT", "600")
+        .env("GPUCOMM_GRACE", "2")
         .timeout(Duration::from_secs(60))
 }
 

@@ -58,3 +58,84 @@ fn a_copy_on_a_stream_of_another_context_is_over_before_it_returns() {
             Ok(())
         });
 }
+
+#[test]
+fn a_value_for_a_remote_pe_does_not_wait_for_the_stream_that_sent_the_last_one() {
+    simulation(2)
+        .env("GPUCOMM_SIM_NVSHMEM_MODE", "remote")
+        .run(|job| {
+            let (world, context, peer) = (World::init(job)?, job.device()?, 1 - job.rank());
+            let (first, second) = (context.new_stream()?, context.new_stream()?);
+            let words = world.alloc::<u64>(2)?;
+            words.put_value(0, 5, peer, &first)?;
+            words.signal(1)?.wait_until(Compare::Eq, 7, &first)?;
+            words.put_value(1, 7, peer, &second)?;
+            world.quiet(&second)?;
+            world.barrier_all(&first)?;
+            assert_eq!(words.to_vec(&first)?, [5, 7]);
+            Ok(())
+        });
+}
+
+#[test]
+fn a_collective_waits_for_the_teams_last_one_but_not_for_what_followed_that() {
+    simulation(2).run(|job| {
+        let (world, context) = (World::init(job)?, job.device()?);
+        let (first, second) = (context.new_stream()?, context.new_stream()?);
+        let signal = world.alloc::<u64>(1)?.signal(0)?;
+        world.barrier_all(&first)?;
+        signal.wait_until(Compare::Eq, 1, &first)?;
+        world.barrier_all(&second)?;
+        signal.update(SignalOp::Set(1), 1 - job.rank(), &second)?;
+        Ok(world.synchronize(&first)?)
+    });
+}
+
+#[test]
+fn teams_with_the_same_members_are_called_in_any_order() {
+    simulation(2).run(|job| {
+        let (world, context) = (World::init(job)?, job.device()?);
+        let copy = world.team().split_strided(0, 1, 2)?.unwrap();
+        assert_eq!(copy.name(), "world[0,1]");
+        let mut teams = [world.team(), copy, world.node_team()?];
+        if job.rank() == 1 {
+            teams.reverse();
+        }
+        let streams = [
+            context.new_stream()?,
+            context.new_stream()?,
+            context.new_stream()?,
+        ];
+        teams
+            .iter()
+            .zip(&streams)
+            .try_for_each(|(team, stream)| team.barrier(stream))?;
+        Ok(streams
+            .iter()
+            .try_for_each(|stream| world.synchronize(stream))?)
+    });
+}
+
+#[test]
+fn a_buffer_outlives_a_copy_to_or_from_another_gpu() {
+    for how in ["handle", "view", "into"] {
+        simulation(1)
+            .env("GPUCOMM_SIM_DELAY_MS", "60000")
+            .run(|job| {
+                let (world, stream) = (World::init(job)?, job.device()?.new_stream()?);
+                let far = CudaContext::new(1)?.new_stream()?;
+                let (mut buffer, mut out) = (world.alloc::<u8>(4)?, far.clone_htod(&[7u8; 4])?);
+                buffer.copy_from_host(&[7; 4], &stream)?;
+                match how {
+                    "handle" => far.memcpy_dtod(&buffer, &mut out)?,
+                    "view" => far.memcpy_dtod(&buffer.as_view()?, &mut out)?,
+                    _ => stream.memcpy_dtod(&out, &mut buffer)?,
+                }
+                drop(buffer);
+                world.reclaim()?;
+                stream.synchronize()?;
+                assert_eq!(far.clone_dtoh(&out)?, [7; 4]);
+                Ok(())
+            });
+    }
+}

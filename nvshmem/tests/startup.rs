@@ -158,3 +158,19 @@ fn the_real_libraries_bootstrap_and_their_failure_is_caught() {
         });
     }
 }
+
+#[test]
+fn with_the_environment_off_a_world_names_the_variable_to_export() {
+    Simulation::new(1)
+        .env("GPUCOMM_DISABLE", "environment")
+        .run(|job| {
+            let before: Vec<_> = std::env::vars_os().collect();
+            let error = World::init(job).unwrap_err().to_string();
+            assert!(
+                error.starts_with("NVSHMEM_BOOTSTRAP_UID_") && error.contains("export it"),
+                "{error}"
+            );
+            assert!(std::env::vars_os().eq(before));
+            Ok(())
+        });
+}

@@ -15,8 +15,10 @@ use crate::{
     control::{ChannelState, Failure, Joined, Member, Session, Update},
     environment::LONGEST_TIMEOUT,
     fingerprint::fingerprint,
+    gpu,
     operation::{Direction, Operation},
     process,
+    ranks::abbreviate,
 };
 
 /// Plain data that ranks can [exchange](Channel::exchange).
@@ -33,7 +35,9 @@ impl<T: Serialize + DeserializeOwned> Value for T {}
 /// Dropping it announces how much this rank has issued, so drain the streams first.
 pub struct Channel {
     pub(super) state: Arc<ChannelState>,
-    session: Arc<Session>,
+    pub(super) session: Arc<Session>,
+    /// The GPU that its operations run on, if that is known.
+    pub(super) gpu: Option<usize>,
     rank: usize,
     checked: bool,
     /// How many channels were opened before among each set of members.
@@ -46,6 +50,7 @@ impl Channel {
             checked: session.checked,
             state,
             session,
+            gpu: None,
             rank,
             children: Mutex::default(),
         }
@@ -56,13 +61,30 @@ impl Channel {
         self.exchange(kind, &())?;
         self.member().forget_cause();
         tracing::debug!(rank = self.rank, kind, "opened a channel");
-        Ok(self.child(kind, self.state.members.clone(), self.rank))
+        Ok(self.child(
+            kind,
+            kind.into(),
+            self.state.members.clone(),
+            self.rank,
+            false,
+        ))
     }
 
     /// Opens a channel among `members`, which are ranks of this channel in their new order, or
     /// none for an empty list. It does not communicate, and works on a failed channel too. Each of
     /// the members must make the same call; other ranks need not call it.
     pub fn split(&self, members: &[usize]) -> Result<Option<Self>> {
+        self.split_as(self.state.kind, members, false)
+    }
+
+    /// As [`split`](Self::split), for another `kind` of channel. If it `fails_together` with this
+    /// one, a failure of either is one of both.
+    pub fn split_as(
+        &self,
+        kind: &'static str,
+        members: &[usize],
+        fails_together: bool,
+    ) -> Result<Option<Self>> {
         process::refuse_fork()?;
         let ranks = members
             .iter()
@@ -70,7 +92,12 @@ impl Channel {
             .collect::<Result<Vec<_>>>()?;
         let distinct = BTreeSet::from_iter(members).len() == members.len();
         match members.iter().position(|&rank| rank == self.rank) {
-            Some(rank) if distinct => Ok(Some(self.child(self.state.kind, ranks, rank))),
+            Some(rank) if distinct => {
+                let parent = self.name();
+                let root = parent.split('[').next().unwrap_or_default();
+                let name = format!("{root}[{}]", abbreviate(&ranks));
+                Ok(Some(self.child(kind, name, ranks, rank, fails_together)))
+            }
             None if members.is_empty() => Ok(None),
             _ => {
                 let problem = format!(
@@ -85,31 +112,79 @@ impl Channel {
     /// A channel without a control plane, for callers who pass the unique id themselves. It has
     /// only fork checks and deadlines.
     pub fn detached(rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        process::watch_forks()?;
+        process::start()?;
         crate::launch::check_size("size", size)?;
         if rank >= size {
             return Err(Error::NoSuchRank { rank, size });
         }
         let (session, _) =
             Session::start(Joined::single_rank(false)?, 0, timeout.min(LONGEST_TIMEOUT))?;
-        let channel = ChannelState::new(1, "detached", (0..size).collect(), rank, false);
+        let channel = ChannelState::new(
+            1,
+            "detached",
+            "detached".into(),
+            (0..size).collect(),
+            rank,
+            false,
+        );
         let channel = session.member.open(channel);
         Ok(Self::new(session, channel, rank))
     }
 
     /// Every member derives the same id alone.
-    fn child(&self, kind: &'static str, members: Vec<usize>, rank: usize) -> Self {
-        let part = fingerprint(members.iter().map(|&rank| rank as u64));
+    fn child(
+        &self,
+        kind: &'static str,
+        mut name: String,
+        members: Vec<usize>,
+        rank: usize,
+        fails_together: bool,
+    ) -> Self {
+        let ranks = members.iter().map(|&rank| rank as u64);
+        let part = fingerprint(kind.bytes().map(u64::from).chain(ranks));
         let nth = *self
             .children
             .lock()
             .entry(part)
             .and_modify(|count| *count += 1)
-            .or_default();
+            .or_insert(1);
+        if nth > 1 {
+            name = format!("{name}#{nth}");
+        }
         let id = fingerprint([self.state.id, part, nth].into_iter());
-        let channel =
-            ChannelState::new(id, kind, members, self.state.own_rank, self.state.attached);
-        Self::new(Arc::clone(&self.session), self.member().open(channel), rank)
+        let mut state = ChannelState::new(
+            id,
+            kind,
+            name,
+            members,
+            self.state.own_rank,
+            self.state.attached,
+        );
+        if fails_together {
+            state.family = Arc::clone(&self.state.family);
+        }
+        Self::new(Arc::clone(&self.session), self.member().open(state), rank)
+    }
+
+    /// What messages call the channel.
+    pub fn name(&self) -> String {
+        // In the child of a fork, a thread that does not exist may hold the lock.
+        if process::forked() {
+            self.state.kind.into()
+        } else {
+            self.state.lock().name.clone()
+        }
+    }
+
+    /// Changes that, on this rank and in the hub's reports.
+    pub fn set_name(&self, name: &str) {
+        if !process::forked() {
+            let mut locked = self.state.lock();
+            locked.name = name.into();
+            if self.state.attached {
+                locked.outbox.push(Update::Rename(name.into()));
+            }
+        }
     }
 
     /// This rank's number in the channel.
@@ -152,17 +227,18 @@ impl Channel {
         !self.state.attached
     }
 
-    /// Fails after a fork or a failure.
+    /// Fails after a fork or a failure. It also fails once on each thread while the failure of
+    /// another channel holds work on the GPU; this channel stays usable then.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.is_healthy() {
+        if self.is_healthy() && !gpu::is_any_held() {
             Ok(())
         } else {
             self.explain()
         }
     }
 
-    /// Whether [`check`](Self::check) succeeds.
+    /// Whether there has been no fork, and no failure of this channel.
     #[inline]
     pub fn is_healthy(&self) -> bool {
         !process::forked() && self.state.failure.get().is_none()
@@ -170,9 +246,32 @@ impl Channel {
 
     #[cold]
     fn explain(&self) -> Result<()> {
-        process::refuse_fork()?;
-        let failure = self.state.failure.get();
-        failure.map_or(Ok(()), |failure| Err(failure.clone().into()))
+        self.check_own()?;
+        gpu::held_failure(self.gpu).map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    /// Fails after a fork, or a failure of this channel.
+    #[inline]
+    pub fn check_own(&self) -> Result<()> {
+        if self.is_healthy() {
+            Ok(())
+        } else {
+            Err(self.error())
+        }
+    }
+
+    /// The error of a channel that is not healthy. The program counts as told from here on.
+    #[cold]
+    pub(super) fn error(&self) -> Error {
+        if process::forked() {
+            return Error::Forked;
+        }
+        gpu::tell(self.member(), &self.state);
+        let failure = self.state.failure_as_seen_here();
+        // Only an exit ends a channel without a failure.
+        failure
+            .unwrap_or_else(|| Failure::rank(self.state.own_rank, "has left the job"))
+            .into()
     }
 
     /// Records a collective that is about to be issued. In checked mode it waits for all members
@@ -180,11 +279,11 @@ impl Channel {
     #[inline(always)]
     pub fn begin(&self, operation: Operation) -> Result<()> {
         if self.checked && self.size() > 1 {
-            return self.gather(operation, &[]).map(drop);
+            return self.compare(operation, &[]).map(drop);
         }
-        self.check()?;
+        self.check_own()?;
         let issued = self.state.lock().counts.collective(operation);
-        issued.map(drop).map_err(|failure| self.abandon(failure))
+        issued.map(drop).map_err(|failure| self.abandon(*failure))
     }
 
     /// Records a send or a receive that is about to be issued. It never blocks: in checked mode a
@@ -196,7 +295,7 @@ impl Channel {
         peer: usize,
         direction: Direction,
     ) -> Result<()> {
-        self.check()?;
+        self.check_own()?;
         self.job_rank(peer)?;
         let mut locked = self.state.lock();
         let index = locked
@@ -223,7 +322,7 @@ impl Channel {
             self.member().wake();
         }
         drop(locked);
-        index.map(drop).map_err(|failure| self.abandon(failure))
+        index.map(drop).map_err(|failure| self.abandon(*failure))
     }
 
     /// Records that `operation.count` one-sided signals are about to be sent or waited for. It
@@ -234,7 +333,7 @@ impl Channel {
         peer: usize,
         direction: Direction,
     ) -> Result<()> {
-        self.check()?;
+        self.check_own()?;
         self.job_rank(peer)?;
         let issued = self
             .state
@@ -244,7 +343,15 @@ impl Channel {
                 Direction::Send => traffic.signalled += operation.count as u64,
                 Direction::Receive => traffic.awaited += operation.count as u64,
             });
-        issued.map_err(|failure| self.abandon(failure))
+        issued.map_err(|failure| self.abandon(*failure))
+    }
+
+    /// Fails if `peer` has left, since the memory that a put writes may have gone with it.
+    pub fn require_present(&self, peer: usize) -> Result<()> {
+        self.check_own()?;
+        self.job_rank(peer)?;
+        let present = self.state.lock().counts.require_present(peer);
+        present.map_err(|failure| self.abandon(*failure))
     }
 
     /// Gives every member the values of all, in rank order. Collective and blocking.
@@ -265,6 +372,11 @@ impl Channel {
 
     pub(crate) fn gather(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.check()?;
+        self.compare(operation, value)
+    }
+
+    fn compare(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.check_own()?;
         if self.is_detached() && self.size() > 1 {
             return Err(Error::Detached {
                 what: operation.name,
@@ -273,7 +385,7 @@ impl Channel {
         let channel = &*self.state;
         let number = channel
             .contribute(operation, value)
-            .map_err(|failure| self.abandon(failure))?;
+            .map_err(|failure| self.abandon(*failure))?;
         self.member().wake();
         let _waiting = self.member().waiting(operation.name);
         let mut locked = channel.lock();
@@ -298,19 +410,20 @@ impl Channel {
                 bytes: excess.bytes,
                 limit: excess.limit,
             }),
-            None => Err(self
-                .member()
-                .expire(channel, operation.name, self.timeout())),
+            None => {
+                self.member()
+                    .expire(channel, operation.name, self.timeout());
+                Err(self.error())
+            }
         }
     }
 
-    /// Tells every member that this rank has failed: "rank N failed: `reason`".
+    /// Tells every member that this rank has failed: "rank N failed: `reason`". If it is only
+    /// reacting to another failure, they hear of that one.
     pub fn fail(&self, reason: &str) {
         if !process::forked() {
-            self.abandon(Failure::rank(
-                self.state.own_rank,
-                format!("failed: {reason}"),
-            ));
+            let own = || Failure::rank(self.state.own_rank, format!("failed: {reason}"));
+            self.abandon(self.member().recent_cause().unwrap_or_else(own));
         }
     }
 
@@ -323,26 +436,15 @@ impl Channel {
         if std::thread::panicking() {
             self.member()
                 .give_up(Failure::rank(self.state.own_rank, "panicked"));
+            gpu::tell(self.member(), &self.state);
         }
         self.member().close(&self.state, true);
     }
 
-    /// Runs `callback` once when the channel fails, or now if it has, on a thread that may block.
-    /// Dropping the channel drops a callback that has not started, and waits for none that has.
-    pub fn on_failure(&self, callback: impl Fn(&Error) + Send + Sync + 'static) {
-        if !process::forked() {
-            self.member().on_failure(&self.state, Arc::new(callback));
-        }
-    }
-
-    /// Prints `error`, tells the other ranks and ends the process with status 1.
-    pub fn exit(&self, error: &Error) -> ! {
-        self.member().exit(self.state.own_rank, error, None)
-    }
-
     #[cold]
-    fn abandon(&self, failure: Failure) -> Error {
-        self.member().fail_channel(&self.state, failure)
+    pub(super) fn abandon(&self, failure: Failure) -> Error {
+        self.member().fail_channel(&self.state, failure, true);
+        self.error()
     }
 
     pub(crate) fn session(&self) -> &Session {

@@ -13,7 +13,10 @@ use std::{
 use parking_lot::Mutex;
 
 use super::Channel;
-use crate::process::{self, Ending};
+use crate::{
+    gpu::unseen,
+    process::{self, Ending},
+};
 
 /// How long a drop waits.
 const PATIENCE: Duration = Duration::from_millis(1500);
@@ -71,13 +74,13 @@ pub fn wait_in_drop<T: Send + 'static>(
     let (on_thread, span) = (wait.clone(), tracing::Span::current());
     let work = move || {
         let _span = span.enter();
-        sender.send(on_thread()).err().map(|late| if_late(late.0))
+        unseen(|| sender.send(on_thread()).err().map(|late| if_late(late.0)))
     };
     let Ok(thread) = thread::Builder::new()
         .name("gpucomm-drop".into())
         .spawn(work)
     else {
-        return Waited::Done(wait());
+        return Waited::Done(unseen(wait));
     };
     let (_, patience) = IMPATIENCE.lock().streak(Instant::now());
     match receiver.recv_timeout(patience) {
@@ -99,7 +102,7 @@ impl Channel {
     /// in this rank's name. A later call replaces `finish`.
     pub fn finish_at_exit(&self, finish: impl FnOnce() -> Ending + Send + 'static) {
         if !process::forked() {
-            self.state.finish_at_exit(Box::new(finish));
+            self.state.finish_at_exit(Box::new(|| unseen(finish)));
         }
     }
 }

@@ -29,7 +29,7 @@ impl Channel {
         loop {
             self.check()?;
             let outcome = poll();
-            // An abort makes a stream finish, with wrong results.
+            // A release makes a stream finish, with wrong results.
             self.check()?;
             if let Some(value) = outcome? {
                 return Ok(value);
@@ -38,7 +38,8 @@ impl Channel {
                 .get_or_insert_with(|| (Instant::now(), Backoff::up_to(Duration::from_millis(1))));
             match started.elapsed() {
                 waited if waited >= timeout => {
-                    return Err(self.member().expire(&self.state, what, timeout).into());
+                    self.member().expire(&self.state, what, timeout);
+                    return Err(self.error().into());
                 }
                 waited if waited < SPIN / 32 => std::hint::spin_loop(),
                 waited if waited < SPIN => thread::yield_now(),
@@ -60,8 +61,8 @@ impl Channel {
         self.state.expects_signals.store(true, Relaxed);
     }
 
-    /// Marks a C call that cannot be interrupted. If the guard is still held 2 s after the channel
-    /// has failed or the deadline has passed, the process prints why and exits.
+    /// Marks a C call that cannot be interrupted. If the guard is still held at the end of the
+    /// grace that follows a failure or the deadline, the process prints why and exits.
     pub fn uninterruptible(&self, what: &'static str) -> Guard<'_> {
         let ticket = (!process::forked()).then(|| self.state.lock().blocking.start(what));
         Guard {

@@ -14,7 +14,7 @@ use super::{
     hub::Hub,
     links::{Link, Links},
     member::{FAREWELL, Member},
-    message::{ToHub, ToMember},
+    message::{STAYS_HELD, ToHub, ToMember},
     rendezvous::Sockets,
 };
 use crate::net::{Connection, Credentials, Frame, Greeting, Hello, Listener};
@@ -31,7 +31,10 @@ const LEAST_SILENCE: Duration = Duration::from_secs(5);
 const TAKEOVER: Duration = Duration::from_secs(3);
 
 const DIED: &str = "was killed, crashed or lost its connection";
-const FROZE: &str = "stopped responding: its process is frozen or its host is unreachable";
+
+fn froze() -> String {
+    format!("stopped responding: its process is frozen or its host is unreachable{STAYS_HELD}")
+}
 
 enum Role {
     /// Connected to the hub. A successor's greeting is still to be read if not `greeted`.
@@ -186,14 +189,13 @@ impl ControlLoop {
     /// Turns to the lowest rank that remains. `fate` is `None` if the old hub said goodbye.
     fn replace_hub(&mut self, old: usize, fate: Option<&str>) {
         if let Some(fate) = fate {
-            self.member.fail_job(Failure::rank(old, fate));
+            self.member.fail_job(Failure::rank(old, fate), &[]);
         }
         self.member.mark_gone(old);
         let rank = self.member.rank;
         let hub = (old..rank)
             .find(|next| !self.member.state().gone.contains(next))
             .unwrap_or(rank);
-        tracing::debug!(rank, old, hub, "the hub changes");
         self.member.follow(hub);
         self.role = Role::Successor {
             waited: Duration::ZERO,
@@ -308,9 +310,9 @@ impl ControlLoop {
                     // Should the hub wake up, it must not take the closed connection for a death.
                     let hub = *hub;
                     link.connection
-                        .send(Frame::new(&ToHub::Fail(Failure::rank(hub, FROZE))));
+                        .send(Frame::new(&ToHub::Fail(Failure::rank(hub, froze()))));
                     link.connection.flush();
-                    self.replace_hub(hub, Some(FROZE));
+                    self.replace_hub(hub, Some(&froze()));
                 } else if beats {
                     link.connection.send(Frame::new(&ToHub::Heartbeat));
                 }
@@ -320,7 +322,7 @@ impl ControlLoop {
                 for (rank, link) in self.links.iter() {
                     link.silence += elapsed;
                     if link.silence >= patience {
-                        hub.lose(rank, FROZE);
+                        hub.give_up_on(rank, &froze());
                     }
                 }
                 hub.tick(elapsed);
@@ -333,8 +335,10 @@ impl ControlLoop {
 impl Drop for ControlLoop {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.member
-                .fail_job(Failure::rank(self.member.rank, "lost its control thread"));
+            self.member.fail_job(
+                Failure::rank(self.member.rank, "lost its control thread"),
+                &[],
+            );
         }
         self.member.state().finished = true;
         self.member.changed.notify_all();

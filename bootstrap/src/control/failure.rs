@@ -1,13 +1,32 @@
 //! The errors that travel between ranks.
 
-use std::time::Duration;
+use std::{fmt::Write, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
+pub(crate) type ChannelId = u64;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Failure {
+pub(crate) struct Failure {
+    pub cause: Cause,
+    /// The channel that failed first. It tells one incident from another as the failure spreads.
+    pub origin: Option<ChannelId>,
+    /// The ranks through which the failure came here. Each waits for the next, and the last for
+    /// the culprit.
+    pub chain: Vec<Waiter>,
+}
+
+/// A rank, and the channel on which it waits.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Waiter {
+    pub rank: usize,
+    pub channel: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Cause {
     Rank {
         rank: usize,
         reason: String,
@@ -21,60 +40,118 @@ pub(crate) enum Failure {
         what: String,
         after: Duration,
         behind: Vec<usize>,
-        report: String,
+        verdict: String,
+        history: String,
     },
+}
+
+impl From<Cause> for Failure {
+    fn from(cause: Cause) -> Self {
+        Self {
+            cause,
+            origin: None,
+            chain: Vec::new(),
+        }
+    }
 }
 
 impl Failure {
     /// `reason` completes "rank N …".
     pub fn rank(rank: usize, reason: impl Into<String>) -> Self {
-        Self::Rank {
-            rank,
-            reason: reason.into(),
-        }
+        let reason = reason.into();
+        Cause::Rank { rank, reason }.into()
+    }
+
+    /// The failure with its origin, if it has none yet.
+    pub fn began_on(mut self, channel: ChannelId) -> Self {
+        self.origin.get_or_insert(channel);
+        self
     }
 
     pub fn culprit(&self) -> Option<usize> {
-        match self {
-            Self::Rank { rank, .. } | Self::Mismatch { rank, .. } => Some(*rank),
-            Self::Timeout { behind, .. } => behind.first().copied(),
+        match &self.cause {
+            Cause::Rank { rank, .. } | Cause::Mismatch { rank, .. } => Some(*rank),
+            Cause::Timeout { behind, .. } => behind.first().copied(),
         }
     }
 
     /// The ranks that may never call again. Those of a mismatch are alive and well.
     pub fn suspects(&self) -> &[usize] {
-        match self {
-            Self::Rank { rank, .. } => std::slice::from_ref(rank),
-            Self::Mismatch { .. } => &[],
-            Self::Timeout { behind, .. } => behind,
+        match &self.cause {
+            Cause::Rank { rank, .. } => std::slice::from_ref(rank),
+            Cause::Mismatch { .. } => &[],
+            Cause::Timeout { behind, .. } => behind,
         }
+    }
+
+    /// The failure as it concerns `waiter`, whose channel has these `members`.
+    pub fn seen_by(&self, waiter: Waiter, members: &[usize]) -> Self {
+        let mut failure = self.clone();
+        let next = self.chain.first().map(|next| next.rank).or(self.culprit());
+        if let Some(at) = self.chain.iter().position(|it| it.rank == waiter.rank) {
+            failure.chain.drain(..at);
+        } else if self.culprit() != Some(waiter.rank)
+            && next.is_some_and(|next| members.contains(&next))
+        {
+            failure.chain.insert(0, waiter);
+        }
+        failure
+    }
+
+    /// "; rank 0 waits on `data` for rank 2, which waits on `tensor` for rank 3", or nothing.
+    fn describe_chain(&self) -> String {
+        let mut text = String::new();
+        let awaited = self
+            .chain
+            .iter()
+            .skip(1)
+            .map(|it| it.rank)
+            .chain(self.culprit());
+        for (Waiter { rank, channel }, awaited) in self.chain.iter().zip(awaited) {
+            let subject = if text.is_empty() {
+                format!("; rank {rank}")
+            } else {
+                ", which".into()
+            };
+            let _ = write!(text, "{subject} waits on `{channel}` for rank {awaited}");
+        }
+        text
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Rank { rank, reason } => Self::RankFailed { rank, reason },
-            Failure::Mismatch {
+        let chain = failure.describe_chain();
+        match failure.cause {
+            Cause::Rank { rank, reason } => Self::RankFailed {
+                rank,
+                reason: reason + &chain,
+            },
+            Cause::Mismatch {
                 operation,
                 rank,
                 detail,
             } => Self::Mismatch {
                 operation,
                 rank,
-                detail,
+                detail: detail + &chain,
             },
-            Failure::Timeout {
+            Cause::Timeout {
                 what,
                 after,
                 behind,
-                report,
-            } => Self::Timeout {
-                what,
-                after,
-                behind,
-                report,
-            },
+                verdict,
+                history,
+            } => {
+                let report =
+                    format!("{verdict}{chain} (GPUCOMM_TIMEOUT sets the deadline){history}");
+                Self::Timeout {
+                    what,
+                    after,
+                    behind,
+                    report,
+                }
+            }
         }
     }
 }

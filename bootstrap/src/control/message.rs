@@ -5,10 +5,9 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::Failure;
+pub(crate) use super::failure::ChannelId;
+use super::{Failure, Waiter};
 use crate::operation::{Direction, Operation};
-
-pub(crate) type ChannelId = u64;
 
 /// The channel of the job's own collectives.
 pub(crate) const JOB_CHANNEL: ChannelId = 0;
@@ -18,6 +17,10 @@ pub(crate) const VALUE_LIMIT: usize = 1 << 20;
 
 /// The limit for the values of all ranks together.
 pub(crate) const TOTAL_LIMIT: usize = 64 << 20;
+
+/// Ends a message about a rank that is silent, and so cannot agree to a release.
+pub(crate) const STAYS_HELD: &str =
+    ", so GPU work that waits for it stays held until it answers or the survivors go on without it";
 
 /// How long members have to send their histories.
 pub(crate) const INQUIRY: Duration = Duration::from_millis(1500);
@@ -31,6 +34,7 @@ pub(crate) enum ToHub {
     Open {
         channel: ChannelId,
         kind: String,
+        name: String,
         members: Option<Vec<usize>>,
         departed: Vec<usize>,
     },
@@ -43,6 +47,11 @@ pub(crate) enum ToHub {
         suspects: Vec<usize>,
         excluded: Vec<usize>,
     },
+    /// No failure among the first so many that the hub has sent here holds GPU work of which the
+    /// program has not been told.
+    Acknowledge(u64),
+    /// Asks to let the GPU work that failures hold run on. The number counts this rank's requests.
+    AskRelease(u64),
     Goodbye,
 }
 
@@ -62,6 +71,7 @@ pub(crate) enum Update {
         call: Call,
     },
     Progress(Progress),
+    Rename(String),
     /// Answers `Inquire`, straight after a `Progress`.
     History {
         records: Vec<Record>,
@@ -86,8 +96,11 @@ pub(crate) enum ToMember {
         values: Result<Vec<ByteBuf>, TooLarge>,
     },
     Inquire(ChannelId),
-    /// For one channel, or for all.
-    Failed(Option<ChannelId>, Failure),
+    Failed(ChannelId, Failure),
+    /// Fails every channel. Those that the culprit holds up through others come with the chain.
+    JobFailed(Failure, Vec<(ChannelId, Vec<Waiter>)>),
+    /// Answers `AskRelease`, once no rank can take the unfinished data for a result.
+    Release(u64),
     /// Also goes to the rank that left, which may then forget the channel.
     Left {
         channel: ChannelId,
@@ -107,9 +120,9 @@ impl ToMember {
         match *self {
             Self::Gathered { channel, .. }
             | Self::Inquire(channel)
+            | Self::Failed(channel, _)
             | Self::Left { channel, .. } => Some(channel),
-            Self::Failed(channel, _) => channel,
-            Self::Heartbeat | Self::Regrouped { .. } | Self::Gone(_) => None,
+            _ => None,
         }
     }
 }
@@ -130,6 +143,11 @@ pub(crate) struct Progress {
 impl Progress {
     pub fn with(&self, peer: usize) -> Traffic {
         self.transfers.get(&peer).copied().unwrap_or_default()
+    }
+
+    /// Whether the member `rank`, with this progress, has issued what `peer` has yet to match.
+    pub fn is_ahead(&self, rank: usize, peer: usize, theirs: &Self) -> bool {
+        self.collectives > theirs.collectives || self.with(peer).exceeds(theirs.with(rank))
     }
 }
 

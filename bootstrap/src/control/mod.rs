@@ -19,8 +19,8 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use channel::ChannelState;
-pub(crate) use failure::Failure;
+pub(crate) use channel::{ChannelState, GpuWork};
+pub(crate) use failure::{ChannelId, Failure, Waiter};
 pub(crate) use member::Member;
 pub(crate) use message::Update;
 pub(crate) use rendezvous::{Joined, Participant, Side, rendezvous};

@@ -55,6 +55,7 @@ impl Session {
         let channel = member.open(ChannelState::new(
             JOB_CHANNEL,
             "job",
+            "job".into(),
             (0..size).collect(),
             rank,
             true,
@@ -150,6 +151,7 @@ impl Drop for Session {
         }
         self.member.leave(FAREWELL);
         let _ = thread.join();
+        process::flush_messages();
         tracing::debug!(rank = self.member.rank, "left the job");
     }
 }

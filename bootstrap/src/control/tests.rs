@@ -119,11 +119,14 @@ fn message(random: &mut Rng) -> ToHub {
             suspects: ranks(random),
             excluded: ranks(random),
         },
-        4..12 => {
+        4 => ToHub::Acknowledge(random.u64(..3)),
+        5 => ToHub::AskRelease(random.u64(..3)),
+        6..14 => {
             let members = random.bool().then(|| ranks(random));
             ToHub::Open {
                 channel,
                 kind: "test".into(),
+                name: "test".into(),
                 members,
                 departed: Vec::new(),
             }
@@ -203,7 +206,7 @@ fn no_sequence_of_messages_breaks_the_hub_or_fails_the_job_twice() {
             hub.outbox.iter().filter(|(_, message)| is(message)).count()
         };
         assert!(
-            count(|message| matches!(message, ToMember::Failed(None, _))) <= 1,
+            count(|message| matches!(message, ToMember::JobFailed(..))) <= SIZE,
             "seed {seed}"
         );
         gathered += count(|message| matches!(message, ToMember::Gathered { .. }));

@@ -18,7 +18,7 @@ static HOLDER: Mutex<Option<(Child, PipeReader, PipeWriter)>> = Mutex::new(None)
 /// Starts the shell, once. A job works without it, as in an image that has no `/bin/sh`.
 pub(crate) fn hold_descriptors() {
     let mut holder = HOLDER.lock();
-    if holder.is_some() {
+    if holder.is_some() || !super::Effect::ChildProcess.is_enabled() {
         return;
     }
     let start = || {

@@ -3,11 +3,15 @@
 use std::{
     ffi::{c_int, c_void},
     mem::MaybeUninit,
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
-use super::forked;
+use super::{Effect, effects, forked, output};
+use crate::Error;
 
 /// How the work that was left to the exit has ended, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +25,9 @@ pub enum Ending {
     Failed,
 }
 
+/// How long the message and the callback have before a stuck process is ended.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
 /// Is given the exit status.
 type Task = Box<dyn FnOnce(i32) -> Ending + Send>;
 
@@ -32,11 +39,11 @@ pub(crate) fn at_exit_with_status(task: impl FnOnce(i32) -> Ending + Send + 'sta
     unsafe extern "C" {
         fn on_exit(function: extern "C" fn(c_int, *mut c_void), with: *mut c_void) -> c_int;
     }
-    stay_loaded();
-    let mut tasks = TASKS.lock();
-    // SAFETY: the hook touches only statics, and its code stays loaded.
-    if unsafe { on_exit(hook, std::ptr::null_mut()) } == 0 {
-        tasks.push(Box::new(task));
+    TASKS.lock().push(Box::new(task));
+    if Effect::ExitHook.is_enabled() {
+        stay_loaded();
+        // SAFETY: the hook touches only statics, and its code stays loaded.
+        unsafe { on_exit(hook, std::ptr::null_mut()) };
     }
 }
 
@@ -48,18 +55,43 @@ pub(crate) fn at_exit(task: fn()) {
     });
 }
 
+/// Does what the exit hook would, for a program that has disabled [`Effect::ExitHook`]: it finishes
+/// what drops have put off, and leaves every job. No handle can be used afterwards.
+///
+/// `status` is the one that the program is about to exit with. The result is the one to use in its
+/// place, which is 1 if work has failed unnoticed.
+pub fn finish(status: i32) -> i32 {
+    let worst = run_tasks(status).max().unwrap_or(Ending::Clean);
+    if worst == Ending::Failed && status == 0 {
+        1
+    } else {
+        status
+    }
+}
+
+/// Runs the tasks one by one, the latest first.
+fn run_tasks(status: i32) -> impl Iterator<Item = Ending> {
+    let tasks = std::iter::from_fn(|| if forked() { None } else { TASKS.lock().pop() });
+    tasks.map(move |task| {
+        // An exiting thread's thread-locals are gone, and tracing's subscribers panic without theirs.
+        let thread = thread::Builder::new().spawn(move || task(status));
+        let ending = thread.map_or(Ending::Clean, |thread| {
+            thread.join().unwrap_or(Ending::Failed)
+        });
+        output::flush_messages();
+        ending
+    })
+}
+
 /// Runs the latest task. If that cuts the exit short, the other tasks still run, but no handler of
 /// another library does.
 extern "C" fn hook(status: c_int, _: *mut c_void) {
     let status = status & 0xff;
-    let tasks = std::iter::from_fn(|| if forked() { None } else { TASKS.lock().pop() });
-    let mut endings = tasks.map(|task| task(status));
-    let Some(first @ (Ending::Unfinished | Ending::Failed)) = endings.next() else {
-        return;
-    };
-    let status = match (endings.fold(first, Ending::max), status) {
-        (Ending::Failed, 0) => 1,
-        _ => status,
+    let status = match run_tasks(status).next() {
+        _ if !Effect::Exit.is_enabled() => return,
+        None | Some(Ending::Clean) => return,
+        Some(Ending::Unfinished) => finish(status),
+        Some(Ending::Failed) => finish(status).max(1),
     };
     // SAFETY: flushing all C streams and ending the process have no preconditions.
     unsafe {
@@ -81,8 +113,27 @@ fn stay_loaded() {
     }
 }
 
-/// Ends the process without exit handlers, which would wait for a GPU that is stuck.
-pub(crate) fn exit_now() -> ! {
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(1) }
+/// Gives up on a process that is stuck after `error`. If that ends it, `leave` runs first.
+pub(crate) fn give_up_on_process(rank: usize, why: &str, error: Error, leave: impl FnOnce()) {
+    let ends = Effect::Exit.is_enabled();
+    let action = if ends {
+        "ending this process"
+    } else {
+        "this process is stuck"
+    };
+    let message = format!("{action}, because {why}: {error}");
+    // Standard error may be a full pipe, and the callback is the user's.
+    let (sender, done) = mpsc::channel();
+    drop(thread::Builder::new().spawn(move || {
+        output::tell_user(rank, message);
+        effects::stuck_callback().inspect(|callback| callback(&error));
+        sender.send(())
+    }));
+    if ends {
+        let _ = done.recv_timeout(LAST_WORDS);
+        leave();
+        output::flush_messages();
+        // SAFETY: `_exit` has no preconditions. Exit handlers would wait for a GPU that is stuck.
+        unsafe { libc::_exit(1) }
+    }
 }

@@ -26,8 +26,8 @@ pub(crate) fn refuse_fork() -> Result<()> {
     if forked() { Err(Error::Forked) } else { Ok(()) }
 }
 
-/// Starts to watch for forks, and fails if one has already happened.
-pub(crate) fn watch_forks() -> Result<()> {
+/// Starts to watch for forks.
+pub(super) fn watch_forks() {
     extern "C" fn in_child() {
         FORKED.store(true, Relaxed);
         for (index, word) in CLOSE_ON_FORK.iter().enumerate() {
@@ -45,7 +45,6 @@ pub(crate) fn watch_forks() -> Result<()> {
         // SAFETY: the handler uses only atomics and `close`, which are async-signal-safe.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     });
-    refuse_fork()
 }
 
 /// Keeps a socket out of forked children. A data loader that outlived its killed rank would

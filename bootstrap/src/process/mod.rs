@@ -1,17 +1,29 @@
-//! All that touches the whole process: its exit, its forks, its environment, its standard error and
-//! its children.
+//! Switches for all that these crates do to the whole process.
+//!
+//! A program that is a guest in another, such as a Python extension, can forbid each [`Effect`]:
+//!
+//! ```
+//! use gpucomm_bootstrap::process::{self, Effect};
+//!
+//! process::disable(Effect::Exit);
+//! process::on_stuck(|error| eprintln!("GPU work is stuck for good: {error}"));
+//! ```
 
 mod descriptors;
+mod effects;
 mod exit;
 mod fork;
 mod output;
+mod start;
 mod variables;
 
 pub(crate) use descriptors::hold_descriptors;
-pub use exit::Ending;
-pub(crate) use exit::{at_exit, at_exit_with_status, exit_now};
-pub use fork::forked;
-pub(crate) use fork::{CloseOnFork, refuse_fork, watch_forks};
-pub use output::tell_user;
-pub(crate) use output::warn_user;
-pub use variables::extend_environment;
+pub(crate) use effects::grace;
+pub use effects::{Effect, disable, on_stuck, set_grace};
+pub use exit::finish;
+pub(crate) use exit::{at_exit, at_exit_with_status, give_up_on_process};
+pub(crate) use fork::{CloseOnFork, refuse_fork};
+pub(crate) use output::{flush_messages, report, warn_user};
+pub(crate) use start::start;
+#[doc(hidden)]
+pub use {exit::Ending, fork::forked, output::tell_user, variables::extend_environment};

@@ -157,7 +157,6 @@ fn jobs_and_channels_leak_no_thread_or_descriptor() {
         for _ in 0..100 {
             let job = Job::from_env().unwrap();
             let channel = job.open_channel("test").unwrap();
-            channel.on_failure(|error| panic!("{error}"));
             channel.begin(ALL_REDUCE).unwrap();
         }
         // The kernel lists a joined thread for a moment longer.

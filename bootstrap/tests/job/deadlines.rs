@@ -1,9 +1,9 @@
 //! Ranks that stall.
 
 use std::{
-    sync::{Barrier, mpsc},
+    sync::Barrier,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use gpucomm_bootstrap::{
@@ -79,7 +79,7 @@ fn a_timeout_blames_the_end_of_a_chain_of_transfers() {
         assert_blames::<()>(
             Err(time_out(&job, &channel, 0)),
             2,
-            "is behind, and also rank 1",
+            "is behind on `test`, and also rank 1",
         );
     });
 }
@@ -111,12 +111,14 @@ fn a_timeout_blames_nobody_when_all_are_level() {
 fn a_stall_is_found_while_no_rank_is_in_a_wait_of_ours() {
     on_ranks_with(2, impatient, |job| {
         let channel = job.open_channel("test").unwrap();
-        let (sender, receiver) = mpsc::channel();
-        channel.on_failure(move |error| sender.send(error.clone()).unwrap());
         if job.rank() == 0 {
             channel.begin(ALL_REDUCE).unwrap();
         }
-        assert_blames::<()>(Err(receiver.recv_timeout(PATIENT).unwrap()), 1, "is behind");
+        let started = Instant::now();
+        while channel.is_healthy() && started.elapsed() < PATIENT {
+            thread::sleep(Duration::from_millis(10));
+        }
+        assert_blames(channel.check(), 1, "is behind");
     });
 }
 
@@ -198,7 +200,7 @@ fn a_stuck_launch_ends_the_process_but_many_short_ones_do_not() {
         let _launching = channel.launching();
         thread::sleep(PATIENT);
     });
-    let ranks = program.run(1, &[]);
+    let ranks = program.run(1, &[("GPUCOMM_GRACE", "1")]);
     ranks[0].assert_failure("outlived the short ones");
     ranks[0].assert_failure("because all_reduce cannot be interrupted");
 }

@@ -203,17 +203,20 @@ fn a_forked_child_does_not_hide_the_death_of_its_rank() {
 }
 
 #[test]
-fn exit_passes_its_reason_on() {
+fn a_process_that_is_ended_passes_its_reason_on() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let channel = job.open_channel("test").unwrap();
         await_failure(&job, 1);
         if job.rank() == 1 {
-            channel.exit(&Error::NoDriver);
+            channel.fail("no driver");
+            let _guard = channel.uninterruptible("a_call");
+            thread::sleep(PATIENT);
         }
-        assert_blames(job.barrier(), 1, "failed: the NVIDIA driver");
+        assert_blames(job.barrier(), 1, "failed: no driver");
     });
-    let ranks = program.run(2, &[]);
+    let ranks = program.run(2, &[("GPUCOMM_GRACE", "0.2")]);
     ranks[0].assert_success();
-    ranks[1].assert_failure("gpucomm[1]: ending this process: the NVIDIA driver");
+    ranks[1]
+        .assert_failure("gpucomm[1]: ending this process, because a_call cannot be interrupted");
 }

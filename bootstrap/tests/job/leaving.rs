@@ -2,7 +2,7 @@
 
 use std::{
     panic,
-    sync::{Arc, Barrier, mpsc},
+    sync::{Barrier, mpsc},
 };
 
 use gpucomm_bootstrap::{
@@ -169,26 +169,15 @@ fn a_panic_fails_every_channel_and_the_survivors_go_on() {
 }
 
 #[test]
-fn a_callback_runs_once_with_the_first_failure_and_goes_with_its_channel() {
+fn a_channel_keeps_its_first_failure() {
     let job = Job::builder().rank(0, 1).connect().unwrap();
     let channel = job.open_channel("test").unwrap();
-    let (sender, receiver) = mpsc::channel();
-    let late = sender.clone();
-    channel.on_failure(move |error| sender.send(error.to_string()).unwrap());
     channel.fail("first");
     channel.fail("second");
-    channel.on_failure(move |error| late.send(error.to_string()).unwrap());
     assert_eq!(
-        receiver.iter().collect::<Vec<_>>(),
-        ["rank 0 failed: first"; 2]
+        channel.check().unwrap_err().to_string(),
+        "rank 0 failed: first"
     );
-
-    let healthy = job.open_channel("test").unwrap();
-    let witness = Arc::new(());
-    let held = Arc::clone(&witness);
-    healthy.on_failure(move |_| drop(Arc::clone(&held)));
-    drop(healthy);
-    assert_eq!(Arc::strong_count(&witness), 1);
 }
 
 #[test]

@@ -1,13 +1,18 @@
 //! Many tensors, few collectives.
 
+mod fill;
 mod pack;
 
+use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
+use cudarc::driver::{CudaStream, result};
 use gpucomm_bootstrap::backend;
 use gpucomm_buffer::stream::{on_any_thread, order};
-use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, RawBuffer, Shared};
+use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, Shared};
 
+use self::fill::{Contents, Fill};
 use self::pack::{Packer, Transfer};
 use crate::ops::{Args, recycle};
 use crate::{Communicator, Error, ReduceOp, Result};
@@ -46,7 +51,8 @@ pub struct Buckets<T: Element> {
     tensors: Vec<Range<usize>>,
     /// Each bucket's tensors.
     buckets: Vec<Range<usize>>,
-    is_ready: Vec<bool>,
+    fills: Vec<Fill>,
+    is_first_round: bool,
     /// How many tensors at the front are ready, and how many buckets are launched, in this round.
     leading: usize,
     launched: usize,
@@ -133,7 +139,8 @@ impl<T: Element> Buckets<T> {
             op,
             flat,
             base,
-            is_ready: vec![false; tensors.len()],
+            fills: tensors.iter().map(|_| Fill::default()).collect(),
+            is_first_round: true,
             tensors,
             buckets,
             leading: 0,
@@ -169,7 +176,10 @@ impl<T: Element> Buckets<T> {
     /// ```
     pub fn tensor(&self, index: usize) -> Result<Shared<T>> {
         self.comm.core.check_process()?;
-        Ok(self.flat.slice(self.range("tensor", index)?)?)
+        Ok(self
+            .flat
+            .slice(self.range("tensor", index)?)?
+            .watched_by(&self.fills[index].written))
     }
 
     /// Says that the work on the communicator's stream so far completes tensor `index`.
@@ -198,12 +208,14 @@ impl<T: Element> Buckets<T> {
     /// ```
     pub fn ready(&mut self, index: usize) -> Result<()> {
         self.check_unready("ready", index)?;
-        self.is_ready[index] = true;
-        self.leading += self.is_ready[self.leading..]
-            .iter()
-            .take_while(|&&ready| ready)
-            .count();
-        self.launch(self.leading)
+        let is_ready = |at: &usize| *at == index || self.fills[*at].is_ready;
+        let leading = self.leading
+            + (self.leading..self.fills.len())
+                .take_while(is_ready)
+                .count();
+        self.launch(leading)?;
+        (self.fills[index].is_ready, self.leading) = (true, leading);
+        Ok(())
     }
 
     /// Copies `src` into tensor `index`, and says that it is [ready](Self::ready).
@@ -234,8 +246,8 @@ impl<T: Element> Buckets<T> {
     pub fn pack(&mut self, index: usize, src: &impl Buffer<Element = T>) -> Result<()> {
         const NAME: &str = "pack";
         self.check_unready(NAME, index)?;
-        let src = src.lease(self.comm.stream())?;
-        self.copy(NAME, index, &[src], Way::In)?;
+        let src = src.lease(self.comm.stream())?.tentative();
+        self.copy(NAME, index, &mut [src], Way::In)?;
         self.ready(index)
     }
 
@@ -265,10 +277,36 @@ impl<T: Element> Buckets<T> {
     /// # Ok(()) }
     /// ```
     pub fn finish(&mut self) -> Result<()> {
-        let launched = self.launch(self.tensors.len());
-        self.is_ready.fill(false);
+        const NAME: &str = "finish";
+        self.prepare(NAME)?;
+        let rest = self
+            .buckets
+            .get(self.launched)
+            .map_or(self.fills.len(), |next| next.start);
+        let contents =
+            || (rest..self.fills.len()).map(|index| (index, self.fills[index].contents()));
+        if let Some((index, _)) = contents().find(|(_, it)| matches!(it, Contents::Doubtful)) {
+            let problem = format!(
+                "tensor {index} was filled in an earlier round but not in this one, so it holds the \
+                 last sum; zero it through its view, or call `ready` if it is filled"
+            );
+            return Err(Error::usage(NAME, problem));
+        }
+        for (index, _) in contents().filter(|(_, it)| matches!(it, Contents::Unused)) {
+            let bytes = self.tensors[index].len() * size_of::<T>();
+            // SAFETY: the tensor lies in `flat`, which is freed in the order of this stream.
+            unsafe {
+                result::memset_d8_async(self.address(index), 0, bytes, self.comm.op_stream.raw)
+            }?;
+        }
+        self.launch(self.tensors.len())?;
+        self.join()?;
+        let is_first = std::mem::take(&mut self.is_first_round);
+        self.fills
+            .iter_mut()
+            .for_each(|fill| fill.end_round(is_first));
         (self.leading, self.launched) = (0, 0);
-        launched.and(self.join())
+        Ok(())
     }
 
     /// Copies tensor `index` into `dst`, after a round has [finished](Self::finish).
@@ -297,8 +335,8 @@ impl<T: Element> Buckets<T> {
     pub fn unpack(&self, index: usize, dst: &mut impl BufferMut<Element = T>) -> Result<()> {
         const NAME: &str = "unpack";
         self.check_unready(NAME, index)?;
-        let dst = dst.lease_mut(self.comm.stream())?;
-        self.copy(NAME, index, &[dst], Way::Out)
+        let dst = dst.lease_mut(self.comm.stream())?.tentative();
+        self.copy(NAME, index, &mut [dst], Way::Out)
     }
 
     /// A whole round for tensors in allocations of their own: packs them, reduces them and copies
@@ -337,22 +375,32 @@ impl<T: Element> Buckets<T> {
         let stream = self.comm.stream().clone();
         let mut leases: Vec<Lease<'_>> = std::mem::take(&mut self.leases);
         for tensor in tensors {
-            leases.push(tensor.lease_mut(&stream)?);
+            leases.push(tensor.lease_mut(&stream)?.tentative());
         }
-        self.copy(NAME, 0, &leases, Way::In)?;
+        self.copy(NAME, 0, &mut leases, Way::In)?;
+        self.fills
+            .iter()
+            .for_each(|fill| fill.written.store(true, Relaxed));
         self.finish()?;
-        self.copy(NAME, 0, &leases, Way::Out)?;
+        self.copy(NAME, 0, &mut leases, Way::Out)?;
         self.leases = recycle(leases);
         Ok(())
     }
 
     /// Copies between leased buffers and the tensors from `first` on, of which there are enough.
-    fn copy(&self, name: &'static str, first: usize, leases: &[Lease<'_>], way: Way) -> Result<()> {
+    fn copy(
+        &self,
+        name: &'static str,
+        first: usize,
+        leases: &mut [Lease<'_>],
+        way: Way,
+    ) -> Result<()> {
         self.prepare(name)?;
         for (lease, range) in leases.iter().zip(&self.tensors[first..]) {
             self.args(name)
                 .length("a tensor", lease.len(), range.len())?;
         }
+        leases.iter_mut().for_each(Lease::confirm);
         let transfers = leases.iter().zip(first..).map(|(lease, index)| {
             let (src, dst) = match way {
                 Way::In => (lease.ptr(), self.address(index)),
@@ -389,8 +437,7 @@ impl<T: Element> Buckets<T> {
         }?;
         for bucket in &self.buckets[self.launched..][..due] {
             let len = self.tensors[bucket.end - 1].end - self.tensors[bucket.start].start;
-            // SAFETY: the range lies in `flat`, whose stream `join` holds back before any free.
-            let mut bucket = unsafe { RawBuffer::<T>::new(self.address(bucket.start), len) };
+            let mut bucket = Bucket::<T>(self.address(bucket.start), len, PhantomData);
             self.side.all_reduce_in_place(&mut bucket, self.op)?;
             self.launched += 1;
         }
@@ -434,7 +481,7 @@ impl<T: Element> Buckets<T> {
     fn check_unready(&self, name: &'static str, index: usize) -> Result<()> {
         self.comm.core.check()?;
         self.range(name, index)?;
-        if self.is_ready[index] {
+        if self.fills[index].is_ready {
             let problem = format!("tensor {index} is ready already; call `finish` between rounds");
             return Err(Error::usage(name, problem));
         }
@@ -448,6 +495,33 @@ impl<T: Element> Drop for Buckets<T> {
             // The side stream may still be using the memory.
             std::mem::forget(self.flat.region());
         }
+    }
+}
+
+/// The address and the length of one bucket.
+struct Bucket<T>(u64, usize, PhantomData<T>);
+
+// SAFETY: the lease has the bucket's length and type.
+unsafe impl<T: Element> Buffer for Bucket<T> {
+    type Element = T;
+
+    fn element_count(&self) -> usize {
+        self.1
+    }
+
+    fn lease<'a>(&'a self, _: &'a CudaStream) -> Result<Lease<'a>, gpucomm_buffer::Error> {
+        // SAFETY: a bucket lies in `flat`, whose stream `join` holds back before any free.
+        Ok(unsafe { Lease::unordered(self.0, self.1, T::TYPE) })
+    }
+}
+
+// SAFETY: every bit pattern is a valid `Element`.
+unsafe impl<T: Element> BufferMut for Bucket<T> {
+    fn lease_mut<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> Result<Lease<'a>, gpucomm_buffer::Error> {
+        Buffer::lease(self, stream)
     }
 }
 

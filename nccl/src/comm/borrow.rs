@@ -7,6 +7,7 @@ use cudarc::driver::sys::CUstream;
 use nccl_sys::ncclComm_t;
 
 use super::init::detached;
+use super::sharing::Sharing;
 use super::{Communicator, Core, OpStream, RawComm};
 use crate::library::check;
 use crate::{Config, Error, Result};
@@ -43,13 +44,12 @@ impl Communicator {
             return Err(Error::usage(NAME, problem));
         }
         let channel = detached(NAME, rank, size, &config)?;
-        Ok(Self::new(
-            Core::new(raw_comm, channel, context, None, config),
-            OpStream::new(stream),
-        ))
+        let sharing = Sharing::borrowed(context.ordinal());
+        let core = Core::new(raw_comm, channel, context, None, config, sharing)?;
+        Ok(Self::new(core, OpStream::new(stream)))
     }
 
-    /// Passes the C communicator to `use_raw`, with the GPU's submission lock held.
+    /// Passes the C communicator to `use_raw`, with its lock held.
     ///
     /// The pointer is valid only within the closure, since a peer's failure may free it at any
     /// other time. The job does not hear of operations that the closure issues.
@@ -65,8 +65,12 @@ impl Communicator {
     pub unsafe fn with_raw<R>(&self, use_raw: impl FnOnce(ncclComm_t) -> R) -> Result<R> {
         self.core.check()?;
         self.core.context.bind_to_thread()?;
-        self.core
-            .locked("with_raw", || Ok(use_raw(self.core.raw.ptr)))
+        self.core.channel.gpu().expect_uncounted_work();
+        self.core.locked("with_raw", || {
+            self.core.channel.gpu().note_caller();
+            let output = use_raw(self.core.raw.ptr);
+            self.core.check_own().map(|()| output)
+        })
     }
 
     /// A handle whose operations run on a stream that another framework owns. Operations on

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpucomm_bootstrap::backend::{self, Ending, Waited};
 
 use super::thread::spawn;
-use super::{Core, Stop};
+use super::{Core, Registered, Stop};
 use crate::{Error, Result};
 
 /// Shared by the user's handles. The last of them closes the communicator.
@@ -23,17 +23,19 @@ impl Drop for Closer {
         if backend::forked() {
             // Dropping it would call CUDA, which a child must not.
             std::mem::forget(core.clone());
-        } else if std::thread::panicking() {
-            core.channel.leave();
-            let reason = Error::Aborted { how: "aborted" };
-            core.raw.stop(reason, Stop::Everything);
         } else if core.raw.is_freed() {
             // `finalize` or `abort` has run.
-        } else if core.raw.check().is_err() {
-            // The user has had this error, or has no use for it.
-            let _ = core.close();
-        } else if !core.prepare_background_close() {
-            core.close_and_log();
+        } else if std::thread::panicking() || !core.channel.is_healthy() {
+            core.channel.leave();
+            core.channel.gpu().close_streams();
+            let failed = core.clone();
+            // The release goes on by itself, and an exit does not wait for it.
+            let _ = backend::wait_in_drop(
+                move || failed.stop("aborted", Stop::Everything),
+                |done| done,
+            );
+        } else if !backend::unseen(|| core.prepare_background_close()) {
+            backend::unseen(|| core.close_and_log());
         } else {
             let closing = core.clone();
             let close = move || closing.close_and_log();
@@ -56,14 +58,17 @@ impl Core {
         let closed = self
             .drain("closing a communicator")
             .and_then(|()| self.destroy());
-        let reason = closed
-            .clone()
-            .err()
-            .unwrap_or(Error::Aborted { how: "finalized" });
-        if closed.is_ok() {
-            let _ = self.raw.reason.set(reason);
-        } else {
-            self.raw.stop(reason, Stop::Everything);
+        match &closed {
+            Ok(()) => _ = self.raw.reason.set(Error::Aborted { how: "finalized" }),
+            Err(error) => {
+                // An abort drops what NCCL has yet to send, so the peers must hear of it.
+                if !matches!(error, Error::Job(_) | Error::Aborted { .. }) {
+                    self.channel.gpu().note_lost_work();
+                    self.fail(error.clone());
+                }
+                self.channel.gpu().close_streams();
+                self.stop("aborted", Stop::Everything);
+            }
         }
         tracing::info!(
             rank = self.rank,
@@ -84,15 +89,18 @@ impl Core {
 
     /// Stops using the streams that another framework owns, once their operations have run.
     fn return_borrowed_streams(&self) -> Result<()> {
-        if self.streams.any_is_borrowed() {
+        if self.channel.gpu().has_borrowed_stream() {
             self.drain("closing a communicator")?;
-            self.streams.clear();
+            self.channel.gpu().close_streams();
         }
         Ok(())
     }
 
     fn close_and_log(&self) -> Ending {
-        if let Err(error) = self.close() {
+        let was_revoked = self.raw.reason.get().is_some();
+        if let Err(error) = self.close()
+            && !was_revoked
+        {
             tracing::error!(%error, "an NCCL communicator was dropped with unfinished work");
         }
         match self.raw.is_freed() {
@@ -102,7 +110,7 @@ impl Core {
     }
 
     fn destroy(&self) -> Result<()> {
-        self.release_buffers()?;
+        self.deregister_buffers(Registered::is_retired)?;
         if !self.raw.is_owned {
             return Ok(());
         }

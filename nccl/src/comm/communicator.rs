@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
-use gpucomm_bootstrap::backend::{self, Operation};
+use gpucomm_bootstrap::backend::{self, Operation, TrackedStream};
 
 use super::close::Closer;
 use super::{Core, OpStream, State, Stop};
@@ -70,14 +71,15 @@ use crate::{Error, Result, Tuning};
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
     pub(crate) op_stream: OpStream,
+    pub(crate) tracked: Arc<TrackedStream>,
     pub(crate) tuning: Option<Arc<RawTuning>>,
     _closer: Arc<Closer>,
 }
 
 impl Communicator {
     pub(crate) fn new(core: Arc<Core>, op_stream: OpStream) -> Self {
-        core.streams.add(&op_stream);
         Self {
+            tracked: track(&core, &op_stream),
             _closer: Closer::new(&core),
             core,
             op_stream,
@@ -97,6 +99,11 @@ impl Communicator {
     #[inline]
     pub fn size(&self) -> usize {
         self.core.size
+    }
+
+    /// What errors call the communicator; see [`Config::name`](crate::Config::name).
+    pub fn name(&self) -> String {
+        self.core.channel.name()
     }
 
     /// The stream that this handle's operations run on.
@@ -144,8 +151,8 @@ impl Communicator {
     }
 
     pub(crate) fn with_op_stream(&self, op_stream: OpStream) -> Self {
-        self.core.streams.add(&op_stream);
         Self {
+            tracked: track(&self.core, &op_stream),
             core: self.core.clone(),
             op_stream,
             tuning: self.tuning.clone(),
@@ -230,14 +237,11 @@ impl Communicator {
     /// Any thread may call it, any number of times. Waits and later calls return an error.
     #[doc(alias = "ncclCommAbort")]
     pub fn abort(&self) {
-        if !backend::forked() {
-            let reason = self
-                .core
-                .raw
-                .reason
-                .get_or_init(|| Error::Aborted { how: "aborted" });
+        if !backend::forked() && !self.core.raw.is_freed() {
+            self.core
+                .refuse_operations(Error::Aborted { how: "aborted" });
             self.core.channel.fail("it aborted the communicator");
-            self.core.raw.stop(reason.clone(), Stop::Everything);
+            self.core.stop("aborted", Stop::Everything);
         }
     }
 
@@ -260,9 +264,12 @@ impl Communicator {
                 "the communicator is borrowed; ask its owner",
             ));
         }
-        if raw_comm.stop(Error::Aborted { how: "revoked" }, Stop::Operations)
-            && !raw_comm.is_freed()
-        {
+        // Operations that are about to finish are no reason to fail the communicator.
+        let start = Instant::now();
+        while !self.core.channel.gpu().is_idle() && start.elapsed() < Duration::from_secs(1) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        if self.core.stop("revoked", Stop::Operations) && !raw_comm.is_freed() {
             return Ok(());
         }
         Err(Error::Aborted { how: "aborted" })
@@ -310,10 +317,25 @@ impl Communicator {
         Ok(())
     }
 
+    /// Notes that an operation is about to be launched on this handle's stream.
+    #[inline(always)]
+    pub(crate) fn before_launch(&self) {
+        self.core
+            .channel
+            .gpu()
+            .before_launch(&self.tracked, Some(0));
+    }
+
+    /// Fails if a failure has overtaken the launch.
+    #[inline(always)]
+    pub(crate) fn after_launch(&self) -> Result<()> {
+        Ok(self.core.channel.after_launch(&self.tracked, Some(0))?)
+    }
+
     /// Starts a suspend or a resume. No operation is admitted during either.
     fn begin_change(&self, name: &'static str, from: State) -> Result<()> {
         self.core.check()?;
-        let mut state = self.core.raw.state.lock();
+        let mut state = self.core.lock(&self.core.raw.state, name)?;
         self.core.check_state(name, *state, &[from])?;
         *state = State::Suspended;
         self.core.is_suspended.store(true, Ordering::Relaxed);
@@ -322,11 +344,16 @@ impl Communicator {
     }
 }
 
+fn track(core: &Core, OpStream { stream, raw }: &OpStream) -> Arc<TrackedStream> {
+    // SAFETY: a borrowed stream outlives the last handle, whose drop closes the streams.
+    unsafe { core.channel.gpu().stream(stream, *raw) }
+}
+
 impl Drop for Communicator {
     fn drop(&mut self) {
         if backend::forked() {
             // A child must not destroy the stream.
-            std::mem::forget(self.op_stream.clone());
+            std::mem::forget((self.op_stream.clone(), self.tracked.clone()));
         }
     }
 }
@@ -334,6 +361,7 @@ impl Drop for Communicator {
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Communicator")
+            .field("name", &self.name())
             .field("rank", &self.rank())
             .field("size", &self.size())
             .field("device", &self.core.context.ordinal())

@@ -1,5 +1,6 @@
 //! Waiting for operations, with a deadline.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpucomm_buffer::stream::Marker;
@@ -10,7 +11,7 @@ use crate::{Communicator, Result};
 #[derive(Debug)]
 #[must_use = "a completion does nothing unless it is waited on"]
 pub struct Completion {
-    marker: Marker,
+    marker: Arc<Marker>,
     comm: Communicator,
 }
 
@@ -39,9 +40,8 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     pub fn completion(&self) -> Result<Completion> {
-        self.core.check()?;
         Ok(Completion {
-            marker: self.op_stream.marker()?,
+            marker: self.core.mark(&self.tracked)?,
             comm: self.clone(),
         })
     }
@@ -71,9 +71,10 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     pub fn synchronize(&self) -> Result<()> {
-        self.core.check()?;
         self.core
-            .wait("synchronize", None, &self.op_stream.marker()?)
+            .wait("synchronize", None, &*self.core.mark(&self.tracked)?)?;
+        self.core.free_unused_buffers();
+        Ok(())
     }
 }
 

@@ -147,7 +147,8 @@ impl Communicator {
 
     /// Connects the GPUs of `streams`, all in this process, in that order of ranks. Blocking.
     ///
-    /// Drive them from one thread each, or put each step in one [`group`](Self::group).
+    /// Drive them from one thread each, or put each step in one [`group`](Self::group). They form a
+    /// job of their own, so a thread's panic or abort reaches the others at once.
     ///
     /// # Errors
     ///
@@ -178,7 +179,7 @@ impl Communicator {
     #[doc(alias = "ncclCommInitAll")]
     pub fn for_devices(streams: &[Arc<CudaStream>]) -> Result<Vec<Self>> {
         const NAME: &str = "for_devices";
-        let (size, config) = (streams.len(), Config::new());
+        let size = streams.len();
         if size == 0 {
             return Err(Error::usage(
                 NAME,
@@ -201,6 +202,7 @@ impl Communicator {
             .iter()
             .map(|stream| device(stream) as c_int)
             .collect();
+        let channels = Job::open_local_channels("nccl", size)?;
         let made = Background::start(move || {
             let mut raws = vec![std::ptr::null_mut(); size];
             // SAFETY: both arrays have `size` entries.
@@ -212,13 +214,11 @@ impl Communicator {
                 .map(|raw| unsafe { Unclaimed::new(library, raw) })
                 .collect::<Vec<_>>())
         })?;
-        let made =
-            detached(NAME, 0, size, &config)?.wait("ncclCommInitAll", None, || made.poll())?;
-        let ranks = made.into_iter().zip(streams).enumerate();
+        let made = channels[0].wait("ncclCommInitAll", None, || made.poll())?;
+        let ranks = made.into_iter().zip(channels).zip(streams);
         ranks
-            .map(|(rank, (made, stream))| {
-                let channel = detached(NAME, rank, size, &config)?;
-                Ok(made.claim(channel, OpStream::new(stream), None, config.clone()))
+            .map(|((made, channel), stream)| {
+                made.claim(channel, OpStream::new(stream), None, Config::new(), None)
             })
             .collect()
     }

@@ -53,7 +53,7 @@ impl Connecting {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_ready(&self) -> bool {
-        self.made.thread.is_finished() || self.channel.check().is_err()
+        self.made.thread.is_finished() || !self.channel.is_healthy()
     }
 
     /// Blocks until the communicator is ready, a peer fails or the deadline passes.
@@ -73,7 +73,7 @@ impl Connecting {
         } = self;
         let made = channel.wait("connecting NCCL", None, || made.poll());
         let made = made.inspect_err(|error| channel.fail(&error.to_string()))?;
-        Ok(made.claim(channel, op_stream, members, config))
+        made.claim(channel, op_stream, members, config, None)
     }
 }
 

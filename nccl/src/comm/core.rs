@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::CudaContext;
-use gpucomm_bootstrap::backend::{self, Channel};
-use gpucomm_buffer::Shared;
+use cudarc::driver::{CudaContext, CudaSlice};
+use gpucomm_bootstrap::backend::{self, Channel, GpuChannel};
 use parking_lot::Mutex;
 
-use super::streams::Streams;
+use super::sharing::Sharing;
 use super::{RawComm, State, Stop};
 use crate::error::check_rank;
 use crate::{Config, Error, Result};
@@ -21,15 +20,15 @@ pub(crate) struct Core {
     /// Each member's rank in the job's first launch, if there is a job.
     pub(crate) members: Option<Vec<usize>>,
     pub(crate) config: Config,
-    pub(crate) streams: Streams,
+    pub(crate) sharing: Sharing,
     /// Mirrors `State::Suspended`, so that operations are refused before peers hear of them.
     pub(crate) is_suspended: AtomicBool,
-    /// The byte that barriers reduce, allocated by the first one.
-    pub(crate) scratch: Mutex<Option<Shared<u8>>>,
+    /// The byte that barriers reduce, on the stream of the last one.
+    pub(crate) scratch: Mutex<Option<CudaSlice<u8>>>,
     /// Held while the ranks agree on their windows and change them.
     pub(crate) windows: Mutex<()>,
     /// Last, because an exit waits for a teardown only as long as its channel exists.
-    pub(crate) channel: Channel,
+    pub(crate) channel: GpuChannel,
 }
 
 impl Core {
@@ -39,13 +38,21 @@ impl Core {
         context: &Arc<CudaContext>,
         members: Option<Vec<usize>>,
         config: Config,
-    ) -> Arc<Self> {
+        sharing: Sharing,
+    ) -> Result<Arc<Self>> {
         raw.is_nonblocking
             .fetch_or(config.nonblocking, Ordering::Relaxed);
-        let failed = raw.clone();
-        channel.on_failure(move |error| {
-            failed.stop(error.clone().into(), Stop::Operations);
-        });
+        let channel = channel.on_gpu(context, raw.is_owned)?;
+        config
+            .name
+            .as_deref()
+            .inspect(|name| channel.set_name(name));
+        if raw.is_owned {
+            let failed = raw.clone();
+            channel
+                .gpu()
+                .when_released(move || failed.stop(Stop::Operations));
+        }
         let (rank, size) = (channel.rank(), channel.size());
         tracing::info!(
             rank,
@@ -53,7 +60,7 @@ impl Core {
             device = context.ordinal(),
             "NCCL communicator ready"
         );
-        Arc::new(Self {
+        Ok(Arc::new(Self {
             raw,
             channel,
             context: context.clone(),
@@ -61,31 +68,38 @@ impl Core {
             size,
             members,
             config,
-            streams: Streams::default(),
+            sharing,
             is_suspended: AtomicBool::new(false),
             scratch: Mutex::default(),
             windows: Mutex::default(),
-        })
+        }))
     }
 
     /// Fails in a forked child, and once the communicator or a peer has failed.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.raw.check()?;
+        self.check_own()?;
         Ok(self.channel.check()?)
+    }
+
+    /// As [`Core::check`], but without regard to other communicators.
+    #[inline]
+    pub(crate) fn check_own(&self) -> Result<()> {
+        // The channel comes first, since that is how the job learns that the program was told.
+        let failure = self.channel.check_own();
+        match self.raw.reason.get() {
+            Some(reason) => Err(reason.clone()),
+            None => Ok(failure?),
+        }
     }
 
     /// As [`Core::check`], and fails while the communicator is suspended.
     #[inline]
     pub(crate) fn check_ready(&self, name: &'static str) -> Result<()> {
-        let is_ready = !self.is_suspended.load(Ordering::Relaxed)
-            && self.raw.reason.get().is_none()
-            && self.channel.is_healthy();
-        if is_ready {
-            Ok(())
-        } else {
-            Err(self.refusal(name, State::Suspended))
+        if self.is_suspended.load(Ordering::Relaxed) || self.raw.reason.get().is_some() {
+            return Err(self.refusal(name, State::Suspended));
         }
+        Ok(self.channel.check()?)
     }
 
     /// Fails in a forked child, where locks may be held by threads that do not exist.
@@ -119,7 +133,7 @@ impl Core {
     /// Why a call is refused: a failure, or else `state`.
     #[cold]
     fn refusal(&self, name: &'static str, state: State) -> Error {
-        self.check().err().unwrap_or_else(|| match state {
+        self.check_own().err().unwrap_or_else(|| match state {
             State::Suspended => {
                 Error::usage(name, "the communicator is suspended; resume it first")
             }

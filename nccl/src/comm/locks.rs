@@ -1,43 +1,84 @@
 //! The locks under which NCCL is called.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpucomm_buffer::stream::bind;
 use nccl_sys::{ncclComm_t, ncclResult_t};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Core, State};
 use crate::{Error, Result};
 
-/// The lock on submission to each GPU. NCCL forbids parallel calls even on different communicators
-/// of a device. It is never held while waiting on a stream.
-static DEVICE_LOCKS: [Mutex<()>; 128] = [const { Mutex::new(()) }; 128];
-
 impl Core {
-    #[inline]
-    pub(crate) fn device_slot(&self) -> usize {
-        self.context.ordinal() % DEVICE_LOCKS.len()
+    /// Takes a lock whose holder may be waiting for peers. A failure or the deadline ends the wait.
+    #[inline(always)]
+    pub(super) fn lock<'a, T>(
+        &self,
+        mutex: &'a Mutex<T>,
+        name: &'static str,
+    ) -> Result<MutexGuard<'a, T>> {
+        match mutex.try_lock() {
+            Some(guard) => Ok(guard),
+            None => self.wait_for(mutex, name),
+        }
     }
 
-    /// Takes this GPU's lock. Its holder may be waiting for the peers of another communicator, so
-    /// this one's failure or deadline ends the wait.
-    #[inline]
-    fn lock_device(&self, name: &'static str) -> Result<MutexGuard<'static, ()>> {
-        let device = &DEVICE_LOCKS[self.device_slot()];
-        device.try_lock().map_or_else(
-            || self.channel.wait(name, None, || Ok(device.try_lock())),
-            Ok,
-        )
+    #[cold]
+    fn wait_for<'a, T>(
+        &self,
+        mutex: &'a Mutex<T>,
+        name: &'static str,
+    ) -> Result<MutexGuard<'a, T>> {
+        self.channel.wait(name, None, || {
+            Ok(mutex.try_lock_for(Duration::from_millis(10)))
+        })
     }
 
-    /// Runs `work` with the GPU and the active communicator locked.
+    #[inline(always)]
+    fn lock_family(&self, name: &'static str) -> Result<Option<MutexGuard<'_, ()>>> {
+        self.sharing
+            .lock
+            .as_deref()
+            .map(|lock| self.lock(lock, name))
+            .transpose()
+    }
+
+    fn family_key(&self) -> usize {
+        self.sharing
+            .lock
+            .as_ref()
+            .map_or(0, |lock| Arc::as_ptr(lock).addr())
+    }
+
+    /// Whether a call would have to wait for another thread's.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.raw.state.is_locked()
+            || self
+                .sharing
+                .lock
+                .as_ref()
+                .is_some_and(|lock| lock.is_locked())
+    }
+
+    /// Runs `work` with the active communicator and its family locked.
     #[inline(always)]
     pub(crate) fn locked<T>(
         &self,
         name: &'static str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let _device = self.lock_device(name)?;
+        let _family = self.lock_family(name)?;
+        self.locked_alone(name, work)
+    }
+
+    #[inline(always)]
+    fn locked_alone<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let state = self.lock(&self.raw.state, name)?;
         let _stuck = self.channel.launching();
-        let state = self.raw.state.lock();
         self.check_state(name, *state, &[State::Active])?;
+        // A launch must not begin once the release may have been judged safe.
+        self.channel.check_own()?;
         work()
     }
 
@@ -51,19 +92,22 @@ impl Core {
     ) -> Result<()> {
         let channel = &self.channel;
         self.check_process()?;
-        self.context.bind_to_thread()?;
-        let _device = self.lock_device(name)?;
+        bind(&self.context)?;
+        let _family = self.lock_family(name)?;
+        let state = self.lock(&self.raw.state, name)?;
+        channel.gpu().note_caller();
         let _stuck = channel.uninterruptible(name);
-        let state = self.raw.state.lock();
         self.check_state(name, *state, allowed)?;
         let is_revoked = *state == State::Revoked;
         let give_up = || match is_revoked {
-            true => Ok(channel.check()?),
-            false => self.check(),
+            true => Ok(channel.check_own()?),
+            false => self.check_own(),
         };
         let status = call(self.raw.ptr);
         // SAFETY: `state` is held and not closed.
-        unsafe { self.raw.poll_until_done(name, status, give_up) }
+        unsafe { self.raw.poll_until_done(name, status, give_up) }?;
+        // A thread that a failure finds in here counts as told.
+        if is_revoked { Ok(()) } else { self.check_own() }
     }
 
     /// As [`Core::call`], for a call that peers take part in, so that its failure is theirs too.
@@ -84,7 +128,7 @@ impl Core {
 pub(crate) fn in_lock_order<'a>(
     cores: impl Iterator<Item = &'a Core> + Clone,
 ) -> impl Iterator<Item = &'a Core> {
-    let key = |core: &&Core| (core.device_slot(), std::ptr::from_ref(*core).addr());
+    let key = |core: &&Core| (core.family_key(), std::ptr::from_ref(*core).addr());
     let first = cores.clone().min_by_key(key);
     std::iter::successors(first, move |last| {
         cores
@@ -106,19 +150,16 @@ pub(crate) fn locked_all<'a, T>(
 /// Recurses so that the guards live on the stack, and nothing is allocated.
 fn lock_rest<'a, T>(
     rest: &mut impl Iterator<Item = &'a Core>,
-    locked_device: Option<usize>,
+    locked_family: Option<usize>,
     name: &'static str,
     work: &mut impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let Some(core) = rest.next() else {
         return work();
     };
-    let device = core.device_slot();
-    let _device = (locked_device != Some(device))
-        .then(|| core.lock_device(name))
+    let family = Some(core.family_key());
+    let _family = (locked_family != family)
+        .then(|| core.lock_family(name))
         .transpose()?;
-    let _stuck = core.channel.launching();
-    let state = core.raw.state.lock();
-    core.check_state(name, *state, &[State::Active])?;
-    lock_rest(rest, Some(device), name, work)
+    core.locked_alone(name, || lock_rest(rest, family, name, work))
 }

@@ -17,6 +17,7 @@ mod raw_comm;
 mod recover;
 mod registered;
 mod resize;
+mod sharing;
 mod streams;
 mod thread;
 mod unclaimed;

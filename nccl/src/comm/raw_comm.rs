@@ -8,7 +8,6 @@ use nccl_sys::{Library, ncclComm_t, ncclResult_t};
 use parking_lot::{Condvar, Mutex};
 
 use super::registered::Registered;
-use super::thread::spawn;
 use crate::library::{Status, check, status_of};
 use crate::{Error, Result};
 
@@ -164,30 +163,17 @@ impl RawComm {
         Ok(())
     }
 
-    /// Refuses new operations for `reason`, unless there is an earlier one, and ends those in
-    /// flight. Returns whether that finished in time. The caller must not hold `state`.
-    pub(crate) fn stop(self: &Arc<Self>, reason: Error, mut extent: Stop) -> bool {
-        let reason = self.reason.get_or_init(|| reason);
-        if !self.is_owned {
-            return false;
-        }
-        if self.graphs.load(Ordering::Acquire) > 0 {
-            extent = Stop::Operations;
-        }
-        if *self.stopped.0.lock() < Some(extent) {
-            tracing::warn!(%reason, ?extent, "stopping an NCCL communicator");
-            let raw_comm = self.clone();
-            if spawn(move || raw_comm.stop_here(extent)).is_err() {
-                self.stop_here(extent);
-            }
-        }
+    /// Waits for a [`stop`](Self::stop) on another thread. Returns whether it has finished in time.
+    pub(crate) fn await_stop(&self, extent: Stop) -> bool {
         let (stopped, changed) = &self.stopped;
         !changed
             .wait_while_for(&mut stopped.lock(), |s| *s < Some(extent), STOP_DEADLINE)
             .timed_out()
     }
 
-    fn stop_here(&self, extent: Stop) {
+    /// Ends the operations in flight, which lets the work behind them run on unfinished data. It
+    /// may block for good.
+    pub(crate) fn stop(&self, extent: Stop) {
         let mut stopping = self.stopping.lock();
         if *stopping {
             return;
@@ -198,7 +184,7 @@ impl RawComm {
             if let Some(state) = self.state.try_lock() {
                 break state;
             }
-            // A non-blocking call polls `reason` and leaves by itself.
+            // A non-blocking call polls for the failure and leaves by itself.
             if start.elapsed() > STUCK_AFTER && !self.is_nonblocking.load(Ordering::Relaxed) {
                 // SAFETY: it is not closed, and `stopping` keeps it so.
                 is_revoked = is_revoked || unsafe { self.revoke() };
@@ -213,13 +199,14 @@ impl RawComm {
         }
         (*state, *stopping) = (State::Closed, true);
         drop((state, stopping));
-        if let Ok(abort) = self.library.ncclCommAbort() {
+        let aborted = self.library.ncclCommAbort().map(|abort| {
             // SAFETY: this thread closed it, so no other uses it again.
-            if let Err(error) = check(self.library, "ncclCommAbort", unsafe { abort(self.ptr) }) {
-                tracing::warn!(%error, "an NCCL communicator was not freed");
-            }
-        }
+            check(self.library, "ncclCommAbort", unsafe { abort(self.ptr) })
+        });
         self.announce(Stop::Everything);
+        if let Ok(Err(error)) = aborted {
+            tracing::warn!(%error, "an NCCL communicator was not freed");
+        }
     }
 
     /// Ends operations and stuck calls. Unlike abort, it frees nothing that such a call uses.
@@ -237,11 +224,7 @@ impl RawComm {
             false => Err(Error::Aborted { how: "aborted" }),
         };
         // SAFETY: the caller vouches for `ptr`.
-        let revoked =
-            unsafe { self.poll_until_done("ncclCommRevoke", revoke(self.ptr, 0), give_up) };
-        revoked
-            .inspect_err(|error| tracing::warn!(%error, "revoking failed"))
-            .is_ok()
+        unsafe { self.poll_until_done("ncclCommRevoke", revoke(self.ptr, 0), give_up) }.is_ok()
     }
 
     /// Flushes and frees a healthy communicator. It may block on peers.

@@ -39,8 +39,12 @@ impl Communicator {
         let core = &self.core;
         core.check_process()?;
         let channel = survivors.open_channel("nccl")?;
-        let reason = Error::Aborted { how: "replaced" };
-        core.raw.stop(reason.clone(), Stop::Operations);
+        if !core.stop("replaced", Stop::Operations) && !core.channel.is_healthy() {
+            // A rank that has not been told yet has the grace to find out, or else it ends.
+            let is_released = || Ok::<_, Error>(core.channel.gpu().is_released().then_some(()));
+            channel.wait("the release of the failed operations", None, is_released)?;
+            core.stop("replaced", Stop::Operations);
+        }
 
         let old = core.members.as_deref().unwrap_or_default();
         let new = survivors.original_ranks();
@@ -59,7 +63,7 @@ impl Communicator {
                 shrunk.take().inspect(Self::abort);
             }
         }
-        core.raw.stop(reason, Stop::Everything);
+        core.stop("replaced", Stop::Everything);
         let by_shrinking = shrunk.is_some();
         tracing::info!(size = new.len(), by_shrinking, "recovering a communicator");
         match shrunk {

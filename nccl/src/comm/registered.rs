@@ -1,10 +1,15 @@
 //! The memory that a communicator has registered with NCCL.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use gpucomm_buffer::Region;
 use nccl_sys::ncclWindow_t;
+use parking_lot::Mutex;
+
+/// How many entries, of all communicators, hold each allocation.
+static ENTRIES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
 /// Memory that NCCL knows of. It stays allocated until NCCL has let go of it.
 pub(crate) struct Registered {
@@ -26,7 +31,32 @@ unsafe impl Send for Entry {}
 unsafe impl Sync for Entry {}
 
 impl Registered {
+    pub(crate) fn new(entry: Entry, region: Region, user: &Arc<()>) -> Self {
+        *ENTRIES.lock().entry(region.allocation().0).or_default() += 1;
+        Self {
+            entry,
+            region,
+            user: user.clone(),
+        }
+    }
+
     pub(crate) fn is_retired(&self) -> bool {
         Arc::strong_count(&self.user) == 1
+    }
+
+    /// Whether no later operation can name the memory, because only such entries still hold it.
+    pub(crate) fn is_unused(&self) -> bool {
+        let (allocation, references) = self.region.allocation();
+        self.is_retired() && ENTRIES.lock().get(&allocation) == Some(&references)
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        let (mut entries, (allocation, _)) = (ENTRIES.lock(), self.region.allocation());
+        match entries.get_mut(&allocation) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = entries.remove(&allocation),
+        }
     }
 }

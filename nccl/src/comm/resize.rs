@@ -59,11 +59,12 @@ impl Communicator {
             members.extend((0..self.size()).filter(|&r| color.is_some() && all[r].0 == color));
             members.sort_by_key(|&rank| all[rank].1);
         }
+        let sharing = (raw_config.is_some(), core.sharing.with_splits);
         let made = self.derive(NAME, color.is_some(), raw_config, |raw, out, config| {
             // SAFETY: `derive` locks `raw` and keeps the other pointers valid.
             unsafe { split(raw, raw_color, raw_key, out, config) }
         });
-        self.adopt(made?, &members, config)
+        self.adopt(made?, &members, config, sharing)
     }
 
     /// Makes a communicator without the ranks in `exclude`. Those need not call it, and get none
@@ -102,7 +103,7 @@ impl Communicator {
         }
         let raw_config = self.prepare("shrink", config)?;
         if exclude.contains(&self.rank()) {
-            return self.adopt(None, &[], config);
+            return Ok(None);
         }
         let members: Vec<_> = (0..self.size())
             .filter(|rank| !exclude.contains(rank))
@@ -112,11 +113,12 @@ impl Communicator {
             .map(|rank| rank as c_int)
             .collect();
         let count = exclude.len() as c_int;
+        let sharing = (raw_config.is_some(), self.core.sharing.with_shrinks);
         let made = self.derive("ncclCommShrink", true, raw_config, |raw, out, config| {
             // SAFETY: `derive` locks `raw` and keeps its pointers valid. NCCL copies the list.
             unsafe { shrink(raw, exclude.as_mut_ptr(), count, out, config, 0) }
         })?;
-        self.adopt(made, &members, config)
+        self.adopt(made, &members, config, sharing)
     }
 
     /// Makes the id that new ranks need to [`join`](Self::join). One rank calls it before each
@@ -165,7 +167,7 @@ impl Communicator {
         let raw_config = self.prepare("grow", config)?;
         let made = self.derive("ncclCommGrow", true, raw_config, grow);
         let made = made?.ok_or(Error::Aborted { how: "aborted" })?;
-        Ok(made.claim(channel, self.op_stream.clone(), None, config.clone()))
+        made.claim(channel, self.op_stream.clone(), None, config.clone(), None)
     }
 
     /// Joins a communicator that [grows](Self::grow) to `size`, as `rank`. Collective, blocking.
@@ -209,7 +211,7 @@ impl Communicator {
         let core = &self.core;
         core.check_process()?;
         let raw_config = config.to_raw(core.raw.library)?;
-        let state = *core.raw.state.lock();
+        let state = *core.lock(&core.raw.state, name)?;
         core.check_state(name, state, QUIET)?;
         if state == State::Active {
             core.drain(name)?;
@@ -242,7 +244,7 @@ impl Communicator {
             // SAFETY: NCCL made it for us.
             let child = made.insert(unsafe { Unclaimed::new(self.core.raw.library, raw) });
             let stuck = channel.uninterruptible(name);
-            let ready = child.poll_until_done(name, inherits_mode, || Ok(channel.check()?));
+            let ready = child.poll_until_done(name, inherits_mode, || Ok(channel.check_own()?));
             drop(stuck);
             ready.map_err(fail)?;
         }
@@ -256,10 +258,16 @@ impl Communicator {
         made: Option<Unclaimed>,
         members: &[usize],
         config: &Config,
+        (has_own_settings, shares): (bool, bool),
     ) -> Result<Option<Self>> {
         let parent = &self.core;
+        let sharing = parent.sharing.child(
+            has_own_settings.then_some(config),
+            shares,
+            parent.context.ordinal(),
+        );
         let channel = match (parent.channel.is_detached(), &made) {
-            (false, _) => parent.channel.split(members)?,
+            (false, _) => parent.channel.split_as("nccl", members, shares)?,
             (true, None) => None,
             (true, Some(made)) => {
                 let (rank, size) = made.rank_and_size()?;
@@ -275,8 +283,14 @@ impl Communicator {
             .as_ref()
             .map(|all| members.iter().map(|&rank| all[rank]).collect());
         let claim = |(made, channel): (Unclaimed, _)| {
-            made.claim(channel, self.op_stream.clone(), members, config.clone())
+            made.claim(
+                channel,
+                self.op_stream.clone(),
+                members,
+                config.clone(),
+                Some(sharing),
+            )
         };
-        Ok(made.zip(channel).map(claim))
+        made.zip(channel).map(claim).transpose()
     }
 }

@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering;
 use gpucomm_bootstrap::backend::{self, Channel};
 use nccl_sys::{Library, ncclComm_t, ncclResult_t};
 
+use super::sharing::Sharing;
+use super::thread::spawn;
 use super::{Communicator, Core, OpStream, RawComm, Stop};
 use crate::library::status_of;
-use crate::{Config, Error, Result};
+use crate::{Config, Result};
 
 /// A new C communicator. It is aborted unless a handle claims it.
 pub(crate) struct Unclaimed {
@@ -68,33 +70,31 @@ impl Unclaimed {
         unsafe { self.raw.rank_and_size() }
     }
 
+    /// Without `sharing` from a parent, it follows from `config`.
     pub(crate) fn claim(
         mut self,
         channel: Channel,
         op_stream: OpStream,
         members: Option<Vec<usize>>,
         config: Config,
-    ) -> Communicator {
+        sharing: Option<Sharing>,
+    ) -> Result<Communicator> {
+        let context = op_stream.stream.context();
+        let sharing = sharing.unwrap_or_else(|| Sharing::new(&config, context.ordinal()));
+        let core = Core::new(self.raw.clone(), channel, context, members, config, sharing)?;
         self.is_claimed = true;
-        let raw_comm = self.raw.clone();
-        Communicator::new(
-            Core::new(
-                raw_comm,
-                channel,
-                op_stream.stream.context(),
-                members,
-                config,
-            ),
-            op_stream,
-        )
+        Ok(Communicator::new(core, op_stream))
     }
 }
 
 impl Drop for Unclaimed {
     fn drop(&mut self) {
-        if !self.is_claimed && !backend::forked() {
-            self.raw
-                .stop(Error::Aborted { how: "aborted" }, Stop::Everything);
+        let raw = self.raw.clone();
+        if !self.is_claimed
+            && !backend::forked()
+            && spawn(move || raw.stop(Stop::Everything)).is_ok()
+        {
+            self.raw.await_stop(Stop::Everything);
         }
     }
 }

@@ -1,12 +1,16 @@
 //! Waiting for a communicator's operations, and failing it.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use gpucomm_bootstrap::backend;
+use cudarc::driver::DriverError;
+use gpucomm_bootstrap::backend::{self, TrackedStream};
 use gpucomm_buffer::stream::Marker;
 use nccl_sys::ncclResult_t;
 
 use super::raw_comm::POLL_INTERVAL;
+use super::thread::spawn;
 use super::{Core, State, Stop};
 use crate::{Error, Result};
 
@@ -14,7 +18,7 @@ use crate::{Error, Result};
 const NEWS_DELAY: Duration = Duration::from_secs(1);
 
 impl Core {
-    /// Stops the communicator and tells the peers, who would otherwise wait for this rank.
+    /// Fails the communicator and tells the peers, who would otherwise wait for this rank.
     /// Returns the best account of the failure. The caller must hold no lock.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
@@ -30,17 +34,43 @@ impl Core {
         );
         if may_be_a_peer && !self.channel.is_detached() {
             let start = Instant::now();
-            while self.check().is_ok() && start.elapsed() < NEWS_DELAY {
+            while self.channel.is_healthy() && start.elapsed() < NEWS_DELAY {
                 std::thread::sleep(POLL_INTERVAL);
             }
         }
-        let reason = self
-            .raw
-            .reason
-            .get_or_init(|| self.check().err().unwrap_or(error));
+        let reason = self.refuse_operations(error);
         self.channel.fail(&reason.to_string());
-        self.raw.stop(reason.clone(), Stop::Operations);
-        reason.clone()
+        reason
+    }
+
+    /// Refuses new operations for `reason`, unless there is an earlier one. Returns the one in force.
+    pub(crate) fn refuse_operations(&self, reason: Error) -> Error {
+        let first = self.check_own().err().unwrap_or(reason);
+        self.raw.reason.get_or_init(|| first).clone()
+    }
+
+    /// Refuses new operations, and ends those in flight as soon as that is safe for every rank.
+    /// Returns whether it happened within a few seconds. The caller must hold no lock.
+    pub(crate) fn stop(&self, how: &'static str, mut extent: Stop) -> bool {
+        self.refuse_operations(Error::Aborted { how });
+        if !self.raw.is_owned {
+            return false;
+        }
+        if self.raw.graphs.load(Ordering::Acquire) > 0 {
+            extent = Stop::Operations;
+        }
+        // Unfinished operations would leave wrong data, of which the peers must be told first.
+        if self.channel.is_healthy() && (self.sharing.has_family || !self.channel.gpu().is_idle()) {
+            self.channel.fail(&format!("it {how} the communicator"));
+        }
+        let raw = self.raw.clone();
+        let stop = move || raw.stop(extent);
+        if !self.channel.is_healthy() {
+            self.channel.gpu().when_released(stop);
+        } else if spawn(stop.clone()).is_err() {
+            stop();
+        }
+        self.raw.await_stop(extent)
     }
 
     /// Waits for `marker` until the deadline, a peer's failure or an error in NCCL's threads.
@@ -61,7 +91,28 @@ impl Core {
             self.raw.check()?;
             Ok::<_, Error>(is_reached.then_some(()))
         });
-        waited.map_err(|error| self.raw.check().err().unwrap_or_else(|| self.fail(error)))
+        waited.map_err(|error| match error {
+            // It may be another communicator's, which leaves this one usable.
+            Error::Job(_) | Error::Aborted { .. } => self.check_own().err().unwrap_or(error),
+            _ => self.fail(error),
+        })
+    }
+
+    /// Marks the end of all that `stream` holds now.
+    pub(crate) fn mark(&self, stream: &TrackedStream) -> Result<Arc<Marker>> {
+        self.check()?;
+        self.channel
+            .gpu()
+            .mark(stream)
+            .map_err(|error| self.fail_on_fault(error))
+    }
+
+    /// A stream that cannot be marked is being captured, or else the GPU has faulted.
+    fn fail_on_fault(&self, error: DriverError) -> Error {
+        match backend::is_fault(error) {
+            true => self.fail(error.into()),
+            false => error.into(),
+        }
     }
 
     /// Asks for errors in NCCL's own threads, unless a call is under way.
@@ -78,7 +129,11 @@ impl Core {
     /// Waits for the operations on every stream.
     pub(crate) fn drain(&self, what: &'static str) -> Result<()> {
         self.check()?;
-        let markers = self.streams.markers()?;
+        let markers = self
+            .channel
+            .gpu()
+            .ends()
+            .map_err(|error| self.fail_on_fault(error))?;
         markers
             .iter()
             .try_for_each(|marker| self.wait(what, None, marker))

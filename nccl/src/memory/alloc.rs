@@ -57,6 +57,7 @@ impl Communicator {
         let (library, context) = (self.core.raw.library, &self.core.context);
         self.core.check_process()?;
         let alloc = library.ncclMemAlloc()?;
+        self.core.free_unused_buffers();
         gpucomm_buffer::sweep();
         let (free, _) = context.mem_get_info()?;
         let bytes = len
@@ -120,7 +121,7 @@ struct Allocation {
 
 impl Allocation {
     fn free(&self) -> Result<()> {
-        self.context.bind_to_thread()?;
+        gpucomm_buffer::stream::bind(&self.context)?;
         // SAFETY: the pointer is `ncclMemAlloc`'s, and `Shared` drops its owner after the last use.
         check(self.library, "ncclMemFree", unsafe {
             self.library.ncclMemFree()?(self.ptr as *mut c_void)

@@ -1,24 +1,25 @@
 //! Buffers that NCCL may use without staging copies.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::sync::Arc;
 
-use gpucomm_bootstrap::backend;
 use gpucomm_buffer::{Buffer, Region};
+use nccl_sys::ncclResult_t;
 
-use crate::comm::{Entry, Registered, State};
+use crate::comm::{Core, Entry, Registered, State};
 use crate::ops::needs_shared;
 use crate::{Communicator, Result};
 
 /// A buffer that is registered with a communicator, and kept alive for it.
 ///
-/// Dropping this never waits. The buffer is deregistered then if no operation or graph can be
-/// using it, and otherwise at a later registration or when the communicator ends.
-#[derive(Debug)]
-#[must_use = "the buffer is deregistered when this is dropped"]
+/// Dropping this never waits. The buffer stays registered for as long as the program has a handle to
+/// it, so that all ranks agree whatever their timing. After that, the communicator's next
+/// `synchronize`, `alloc` or `register` frees it, or its end does.
+#[must_use = "the registration is retired when this is dropped"]
 pub struct Registration {
-    user: Option<Arc<()>>,
-    comm: Communicator,
+    user: Arc<()>,
+    core: Arc<Core>,
 }
 
 impl Communicator {
@@ -51,31 +52,45 @@ impl Communicator {
         let core = &self.core;
         let register = core.raw.library.ncclCommRegister()?;
         let region = self.region_of("register", buffer)?;
-        core.release_buffers()?;
-        let (mut raw_entry, user) = (std::ptr::null_mut(), Arc::new(()));
-        if !region.is_empty() {
-            let (ptr, bytes) = (region.ptr() as *mut c_void, region.num_bytes());
+        core.free_unused_buffers();
+        let (ptr, bytes) = (region.ptr(), region.num_bytes());
+        let is_same = |it: &&Registered| {
+            matches!(it.entry, Entry::Buffer(_))
+                && (it.region.ptr(), it.region.num_bytes()) == (ptr, bytes)
+        };
+        let known = core
+            .raw
+            .registered
+            .lock()
+            .iter()
+            .find(is_same)
+            .map(|it| it.user.clone());
+        let user = known.clone().unwrap_or_default();
+        if known.is_none() && !region.is_empty() {
+            let mut entry = std::ptr::null_mut();
             core.call("ncclCommRegister", &[State::Active], |raw| {
                 // SAFETY: `raw` is locked, and the list below keeps the memory alive.
-                unsafe { register(raw, ptr, bytes, &mut raw_entry) }
+                let status = unsafe { register(raw, ptr as *mut c_void, bytes, &mut entry) };
+                if status == ncclResult_t::ncclSuccess {
+                    core.raw.registered.lock().push(Registered::new(
+                        Entry::Buffer(entry),
+                        region,
+                        &user,
+                    ));
+                }
+                status
             })?;
-            let registered = Registered {
-                entry: Entry::Buffer(raw_entry),
-                region,
-                user: user.clone(),
-            };
-            core.raw.registered.lock().push(registered);
         }
         Ok(Registration {
-            user: Some(user),
-            comm: self.clone(),
+            user,
+            core: core.clone(),
         })
     }
 
     /// The keep-alive of a buffer on this communicator's GPU.
     pub(crate) fn region_of(&self, name: &'static str, buffer: &impl Buffer) -> Result<Region> {
         self.core.check_ready(name)?;
-        drop(buffer.lease(self.stream())?);
+        drop(buffer.lease(self.stream())?.tentative());
         buffer.region().ok_or_else(|| needs_shared(name))
     }
 }
@@ -88,20 +103,16 @@ impl Registration {
     ///
     /// Returns only the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclCommDeregister")]
-    pub fn deregister(mut self) -> Result<()> {
-        self.user = None;
-        self.comm.core.drain("deregister")?;
-        self.comm.core.release_buffers()
+    pub fn deregister(self) -> Result<()> {
+        let (core, key) = (self.core.clone(), Arc::as_ptr(&self.user));
+        drop(self);
+        core.drain("deregister")?;
+        core.deregister_buffers(|it| it.is_retired() && Arc::as_ptr(&it.user) == key)
     }
 }
 
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.user = None;
-        if !backend::forked()
-            && let Err(error) = self.comm.core.release_buffers()
-        {
-            tracing::warn!(%error, "a buffer stays registered until its communicator ends");
-        }
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registration").finish_non_exhaustive()
     }
 }

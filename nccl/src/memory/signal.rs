@@ -1,9 +1,9 @@
 //! One-sided signals.
 
 use gpucomm_bootstrap::backend::{Direction, Operation};
+use gpucomm_buffer::stream::bind;
 use nccl_sys::{ncclComm_t, ncclResult_t, ncclWaitSignalDesc_t};
 
-use crate::comm::State;
 use crate::library::c_int;
 use crate::ops::{Args, abandon};
 use crate::{Communicator, Error, Result};
@@ -141,7 +141,7 @@ impl Communicator {
         direction: Direction,
         call: impl FnOnce(ncclComm_t) -> ncclResult_t,
     ) -> Result<()> {
-        self.core.context.bind_to_thread()?;
+        bind(&self.core.context)?;
         self.op_stream.refuse_capture()?;
         let operation = Operation {
             count: signals.opCnt as usize,
@@ -151,7 +151,15 @@ impl Communicator {
         let counted = channel.begin_signals(operation, signals.peer as usize, direction);
         counted
             .map_err(Error::from)
-            .and_then(|()| self.core.call(name, &[State::Active], call))
+            .and_then(|()| {
+                self.core.locked(name, || {
+                    self.before_launch();
+                    let (raw, give_up) = (&self.core.raw, || self.core.check_own());
+                    // SAFETY: the communicator is locked and active.
+                    unsafe { raw.poll_until_done(name, call(raw.ptr), give_up) }?;
+                    self.after_launch()
+                })
+            })
             .map_err(|error| abandon([&*self.core], error))
     }
 }

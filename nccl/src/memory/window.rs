@@ -122,12 +122,10 @@ impl Communicator {
         })?;
         let (out, region) = std::mem::ManuallyDrop::into_inner(pending);
         let (entry, user) = (Entry::Window(out.into_inner()), Arc::new(()));
-        let registered = Registered {
-            entry,
-            region: region.clone(),
-            user: user.clone(),
-        };
-        core.raw.registered.lock().push(registered);
+        core.raw
+            .registered
+            .lock()
+            .push(Registered::new(entry, region.clone(), &user));
         Ok(Window {
             entry,
             region,
@@ -252,7 +250,7 @@ impl<T: Element> Window<T> {
         let put = raw_comm.library.ncclPutSignal()?;
         let args = Args::new(comm, NAME)?;
         let (window, to) = (self.raw(NAME)?, signal.to_raw(args, 1)?);
-        let src = src.lease(comm.stream())?;
+        let mut src = src.lease(comm.stream())?.tentative();
         if offset
             .checked_add(src.len())
             .is_none_or(|end| end > self.len())
@@ -274,7 +272,9 @@ impl<T: Element> Window<T> {
                 "the source is in no window; register it as one",
             ));
         }
+        comm.core.channel.require_present(to.peer as usize)?;
         comm.one_sided("ncclPutSignal", to, Direction::Send, |raw| {
+            src.confirm();
             let (byte, at, stream) = (
                 ncclDataType_t::ncclUint8,
                 offset * size_of::<T>(),

@@ -1,6 +1,8 @@
 //! The operations of a communicator, each launched at once.
 
-use gpucomm_buffer::{Buffer, BufferMut, Shared};
+use std::sync::Arc;
+
+use gpucomm_buffer::{Buffer, BufferMut};
 
 use crate::{Communicator, Max, Reduction, Result};
 
@@ -615,10 +617,9 @@ impl Communicator {
     pub fn barrier(&self) -> Result<()> {
         self.core.check()?;
         let kept = self.core.scratch.lock().take();
-        let mut byte = match kept {
-            Some(byte) => byte,
-            None => Shared::new(self.stream().alloc_zeros(1)?),
-        };
+        // A byte of another stream would tie the two together.
+        let kept = kept.filter(|byte| Arc::ptr_eq(byte.stream(), self.stream()));
+        let mut byte = kept.map_or_else(|| self.stream().alloc_zeros(1), Ok)?;
         self.at_once().all_reduce_as("barrier", &mut byte, Max)?;
         *self.core.scratch.lock() = Some(byte);
         self.synchronize()

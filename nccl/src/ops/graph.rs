@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering;
 use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUstreamCaptureMode};
 use cudarc::driver::{CudaStream, result};
 use gpucomm_bootstrap::backend;
+use gpucomm_buffer::stream::{bind, on_any_thread, order, refuse_capture};
 use gpucomm_buffer::{Lease, Region};
 
 use super::call::Announcement;
 use super::group::{Batch, recycle};
-use super::submit::{Purpose, abandon, submit};
+use super::submit::{Purpose, abandon};
 use crate::comm::locked_all;
 use crate::{Communicator, Error, Group, Result};
 
@@ -26,7 +27,10 @@ pub struct Graph {
     users: Vec<User>,
     /// Each operation, with the index of its communicator in `users`.
     operations: Vec<(usize, Announcement)>,
-    regions: Vec<Region>,
+    /// Each buffer, and whether the graph writes it.
+    regions: Vec<(Region, bool)>,
+    /// The other streams that the operations would have run on.
+    streams: Vec<Arc<CudaStream>>,
     /// Empty between launches; kept for its allocation.
     leases: Vec<Lease<'static>>,
 }
@@ -103,6 +107,7 @@ impl Communicator {
             users: Vec::new(),
             operations: Vec::new(),
             regions: Vec::new(),
+            streams: Vec::new(),
             leases: Vec::new(),
         };
         let mut capture = Capture {
@@ -173,10 +178,14 @@ impl<'c> Capture<'c> {
                 graph.users.len() - 1
             });
             operations.push((user, call.announcement()));
+            let stream = call.comm.stream();
+            if stream != self.comm.stream() && !graph.streams.contains(stream) {
+                graph.streams.push(stream.clone());
+            }
         }
         graph.regions.extend(batch.kept.take().unwrap_or_default());
         self.comm.core.context.bind_to_thread()?;
-        submit(&batch.calls, Purpose::Capture(self.stream.cu_stream()))?;
+        batch.submit(Purpose::Capture(self.stream.cu_stream()))?;
         graph.operations.extend(operations);
         Ok(output)
     }
@@ -193,7 +202,7 @@ impl<'c> Capture<'c> {
 
     fn end(&mut self) -> Result<()> {
         self.is_open = false;
-        self.comm.core.context.bind_to_thread()?;
+        bind(&self.comm.core.context)?;
         // SAFETY: `self` owns the stream.
         self.graph.graph = unsafe { result::stream::end_capture(self.stream.cu_stream()) }?;
         Ok(())
@@ -211,6 +220,7 @@ impl<'c> Capture<'c> {
             users: std::mem::take(&mut graph.users),
             operations: std::mem::take(&mut graph.operations),
             regions: std::mem::take(&mut graph.regions),
+            streams: std::mem::take(&mut graph.streams),
             leases: Vec::new(),
         })
     }
@@ -262,12 +272,25 @@ impl Graph {
         users
             .iter()
             .try_for_each(|user| user.0.core.check_ready(NAME))?;
-        comm.core.context.bind_to_thread()?;
+        bind(&comm.core.context)?;
         comm.op_stream.refuse_capture()?;
         let mut leases: Vec<Lease<'_>> = std::mem::take(&mut self.leases);
-        for region in &self.regions {
-            leases.push(region.lease(comm.stream())?);
+        for (region, writes) in &self.regions {
+            leases.push(region.lease_for(comm.stream(), *writes)?.tentative());
         }
+        let others = self
+            .streams
+            .iter()
+            .map(|other| on_any_thread(other.cu_stream()));
+        let (context, own) = (&comm.core.context, comm.op_stream.raw);
+        // SAFETY: the graph keeps all these streams, and they are in its context.
+        let order = |first, then| unsafe { order(context, first, then) };
+        for other in others.clone() {
+            // SAFETY: as above, and the context is current.
+            unsafe { refuse_capture(other) }?;
+        }
+        others.clone().try_for_each(|other| order(other, own))?;
+        leases.iter_mut().for_each(Lease::confirm);
         let announce = |&(user, operation): &(usize, Announcement)| operation.send(&users[user].0);
         let launched = self
             .operations
@@ -275,8 +298,14 @@ impl Graph {
             .try_for_each(announce)
             .and_then(|()| {
                 locked_all(users.iter().map(|user| &*user.0.core), NAME, &mut || {
+                    users.iter().for_each(|user| user.0.before_launch());
                     // SAFETY: the communicators are locked and active, and the buffers are leased.
-                    Ok(unsafe { result::graph::launch(self.exec, comm.op_stream.raw) }?)
+                    unsafe { result::graph::launch(self.exec, own) }?;
+                    others.clone().try_for_each(|other| order(own, other))?;
+                    users
+                        .iter()
+                        .map(|user| user.0.after_launch())
+                        .fold(Ok(()), Result::and)
                 })
             });
         let launched =
@@ -292,7 +321,7 @@ impl Drop for Graph {
             return std::mem::forget(std::mem::take(&mut self.regions));
         }
         let context = &self.comm.core.context;
-        context.record_err(context.bind_to_thread());
+        context.record_err(bind(context));
         // SAFETY: `self` owns both. CUDA frees them once the replays in flight have run.
         unsafe {
             if !self.exec.is_null() {

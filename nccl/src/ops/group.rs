@@ -101,7 +101,7 @@ impl Communicator {
     ) -> Result<R> {
         let mut batch = Batch::new(None);
         let output = record(&mut batch.group(self))?;
-        submit(&batch.calls, Purpose::Launch)?;
+        batch.submit(Purpose::Launch)?;
         Ok(output)
     }
 
@@ -133,7 +133,7 @@ impl Communicator {
                 return Err(Error::usage("estimate", problem));
             }
         }
-        submit(&batch.calls, Purpose::Estimate)
+        batch.submit(Purpose::Estimate)
     }
 
     /// A group that launches each operation at once.
@@ -177,9 +177,9 @@ impl<'a> Group<'_, 'a> {
         name: &'static str,
         buffer: &'a impl Buffer,
     ) -> Result<Lease<'a>> {
-        match self.keep(name, buffer)? {
+        match self.keep(name, buffer, false)? {
             Some(lease) => Ok(lease),
-            None => Ok(buffer.lease(self.comm.stream())?),
+            None => Ok(buffer.lease(self.comm.stream())?.tentative()),
         }
     }
 
@@ -189,21 +189,26 @@ impl<'a> Group<'_, 'a> {
         name: &'static str,
         buffer: &'a mut impl BufferMut,
     ) -> Result<Lease<'a>> {
-        match self.keep(name, buffer)? {
+        match self.keep(name, buffer, true)? {
             Some(lease) => Ok(lease),
-            None => Ok(buffer.lease_mut(self.comm.stream())?),
+            None => Ok(buffer.lease_mut(self.comm.stream())?.tentative()),
         }
     }
 
     /// While a graph is captured, has it keep `buffer` alive.
     #[inline(always)]
-    fn keep(&mut self, name: &'static str, buffer: &impl Buffer) -> Result<Option<Lease<'a>>> {
+    fn keep(
+        &mut self,
+        name: &'static str,
+        buffer: &impl Buffer,
+        writes: bool,
+    ) -> Result<Option<Lease<'a>>> {
         let Some(kept) = self.batch.as_mut().and_then(|batch| batch.kept.as_mut()) else {
             return Ok(None);
         };
-        let lease = buffer.lease(self.comm.stream())?;
+        let lease = buffer.lease(self.comm.stream())?.tentative();
         match buffer.region() {
-            Some(region) => kept.push(region),
+            Some(region) => kept.push((region, writes)),
             None if !lease.is_tracked() => {}
             None => return Err(needs_shared(name)),
         }
@@ -218,10 +223,10 @@ impl<'a> Group<'_, 'a> {
     pub(crate) fn push<const N: usize>(
         &mut self,
         call: Call<'a>,
-        leases: [Lease<'a>; N],
+        mut leases: [Lease<'a>; N],
     ) -> Result<()> {
         match &mut self.batch {
-            None => launch(call),
+            None => launch(call, &mut leases),
             Some(batch) => {
                 batch.calls.push(call);
                 batch.leases.extend(leases);
@@ -249,8 +254,8 @@ pub(crate) fn needs_shared(name: &'static str) -> Error {
 pub(crate) struct Batch<'a> {
     pub(crate) calls: Vec<Call<'a>>,
     leases: Vec<Lease<'a>>,
-    /// The buffers that a graph must keep alive, while one is captured.
-    pub(crate) kept: Option<Vec<Region>>,
+    /// The buffers that a graph must keep alive, and whether it writes each, while one is captured.
+    pub(crate) kept: Option<Vec<(Region, bool)>>,
 }
 
 thread_local! {
@@ -260,13 +265,17 @@ thread_local! {
 }
 
 impl<'a> Batch<'a> {
-    pub(crate) fn new(kept: Option<Vec<Region>>) -> Self {
+    pub(crate) fn new(kept: Option<Vec<(Region, bool)>>) -> Self {
         let (calls, leases) = SPARE.try_with(Cell::take).unwrap_or_default();
         Self {
             calls,
             leases,
             kept,
         }
+    }
+
+    pub(crate) fn submit(&mut self, purpose: Purpose) -> Result<Duration> {
+        submit(&self.calls, &mut self.leases, purpose)
     }
 
     pub(crate) fn group(&mut self, comm: &'a Communicator) -> Group<'_, 'a> {

@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
-use gpucomm_buffer::stream::order;
+use gpucomm_buffer::Lease;
+use gpucomm_buffer::stream::{bind, order};
 use nccl_sys::{ncclResult_t, ncclSimInfo_t};
 
 use super::call::{Call, Kind};
 use crate::comm::{Core, Stop, in_lock_order, locked_all};
 use crate::library::{Status, status_of};
-use crate::{Error, Result};
+use crate::{Communicator, Error, Result};
 
 /// What becomes of a batch of calls.
 #[derive(Clone, Copy)]
@@ -28,26 +29,32 @@ pub(crate) enum Purpose {
 /// The path to here and on to NCCL is always inlined. The kind of call is then a constant, and calls
 /// and leases are not copied through memory, which took a quarter of this crate's time in a call.
 #[inline(always)]
-pub(crate) fn launch(call: Call<'_>) -> Result<()> {
+pub(crate) fn launch(call: Call<'_>, leases: &mut [Lease<'_>]) -> Result<()> {
     let (comm, core) = (call.comm, &*call.comm.core);
     if call.kind.is_transfer() || call.needs_group() || comm.op_stream.is_borrowed() {
-        return submit(&[call], Purpose::Launch).map(drop);
+        return submit(&[call], leases, Purpose::Launch).map(drop);
     }
     prepare(&call)?;
+    leases.iter_mut().for_each(Lease::confirm);
     call.announce().map_err(|error| core.fail(error))?;
     let launched = core.locked(call.name, || {
+        comm.before_launch();
         // SAFETY: the communicator is locked and active, and the stream is its own.
         if unsafe { call.issue(comm.op_stream.raw) }? == Status::InProgress {
             // SAFETY: as above.
             unsafe { wait_for_launch(core, call.name) }?;
         }
-        Ok(())
+        comm.after_launch()
     });
     launched.map_err(|error| abandon([core], error))
 }
 
 /// Submits operations as one NCCL group. Returns the estimate, if that is the purpose.
-pub(crate) fn submit(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
+pub(crate) fn submit(
+    calls: &[Call<'_>],
+    leases: &mut [Lease<'_>],
+    purpose: Purpose,
+) -> Result<Duration> {
     if calls.is_empty() {
         return Ok(Duration::ZERO);
     }
@@ -55,6 +62,7 @@ pub(crate) fn submit(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
     let is_launch = matches!(purpose, Purpose::Launch);
     if !matches!(purpose, Purpose::Capture(_)) {
         calls.iter().try_for_each(prepare)?;
+        leases.iter_mut().for_each(Lease::confirm);
         calls
             .iter()
             .try_for_each(|call| bridge(call, Moment::Before))?;
@@ -64,8 +72,17 @@ pub(crate) fn submit(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
     } else {
         Ok(())
     };
-    // SAFETY: `locked_all` locks every communicator and checks that it is active.
-    let mut issue = || unsafe { issue_group(calls, purpose) };
+    let launches = calls.iter().filter(|_| is_launch).map(|call| call.comm);
+    let mut issue = || {
+        launches.clone().for_each(Communicator::before_launch);
+        // SAFETY: `locked_all` locks every communicator and checks that it is active.
+        let estimate = unsafe { issue_group(calls, purpose) }?;
+        launches
+            .clone()
+            .map(Communicator::after_launch)
+            .fold(Ok(()), Result::and)?;
+        Ok(estimate)
+    };
     let submitted = announced.and_then(|()| locked_all(users(calls), calls[0].name, &mut issue));
     let submitted = submitted.map_err(|error| abandon(users(calls), error));
     if !matches!(purpose, Purpose::Capture(_)) {
@@ -79,9 +96,12 @@ pub(crate) fn submit(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
 /// The checks that need CUDA. They come last, and still leave the communicator usable.
 #[inline]
 fn prepare(call: &Call<'_>) -> Result<()> {
-    call.comm.core.context.bind_to_thread()?;
+    bind(&call.comm.core.context)?;
     if call.is_tracked {
         call.comm.op_stream.refuse_capture()?;
+    } else {
+        // The memory's owner may be capturing the operation, to replay it unseen.
+        call.comm.core.channel.gpu().expect_uncounted_work();
     }
     Ok(())
 }
@@ -165,7 +185,7 @@ unsafe fn issue_group(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> 
         };
         if spans_communicators {
             // NCCL reads a default stream as that of the current context.
-            call.comm.core.context.bind_to_thread()?;
+            bind(&call.comm.core.context)?;
         }
         // SAFETY: the caller holds the locks, the stream is live, and the group is open.
         unsafe { call.issue(stream) }.map(drop)
@@ -193,7 +213,7 @@ unsafe fn wait_for_launch(core: &Core, name: &'static str) -> Result<()> {
     // SAFETY: the caller holds the lock.
     unsafe {
         core.raw
-            .poll_until_done(name, ncclResult_t::ncclInProgress, || core.check())
+            .poll_until_done(name, ncclResult_t::ncclInProgress, || core.check_own())
     }
 }
 
@@ -204,16 +224,14 @@ pub(crate) fn abandon<'a>(
     cores: impl IntoIterator<Item = &'a Core, IntoIter: Clone>,
     error: Error,
 ) -> Error {
-    in_lock_order(cores.into_iter()).fold(error, |error, core| {
-        let (error, raw_comm) = (core.fail(error), &core.raw);
-        // Until it has stopped, a thread of NCCL's may launch work on buffers about to be freed.
-        if raw_comm.is_nonblocking.load(Ordering::Relaxed)
-            && raw_comm.is_owned
-            && !raw_comm.stop(error.clone(), Stop::Operations)
-            && let Err(failure) = core.channel.check()
-        {
-            core.channel.exit(&failure);
+    let cores = cores.into_iter();
+    let error = in_lock_order(cores.clone()).fold(error, |error, core| core.fail(error));
+    // Until it has stopped, a thread of NCCL's may launch work on buffers about to be freed.
+    for core in in_lock_order(cores).filter(|core| core.raw.is_owned) {
+        if core.raw.is_nonblocking.load(Ordering::Relaxed) {
+            let _stuck = core.channel.uninterruptible("a non-blocking launch");
+            while !core.raw.await_stop(Stop::Operations) {}
         }
-        error
-    })
+    }
+    error
 }

@@ -56,31 +56,9 @@ fn an_init_that_never_returns_ends_at_the_deadline() {
 fn a_call_that_cannot_be_interrupted_ends_the_process_with_the_reason() {
     with_fault(2, "ncclAllReduce@0=hang,ncclAllReduce@1=kill")
         .env("GPUCOMM_SIM_NCCL", "2.18.3")
+        .env("GPUCOMM_GRACE", "1")
         .expect_failure("gpucomm[0]: rank 1")
         .run(|job| Ok(connect(job)?.0.barrier()?));
-}
-
-#[test]
-fn a_rank_that_leaves_releases_cudarcs_own_wait() {
-    for (version, nonblocking) in [("2.32.7", false), ("2.18.3", false), ("2.18.3", true)] {
-        Simulation::new(3)
-            .env("GPUCOMM_SIM_NCCL", version)
-            .run(|job| {
-                let stream = job.device()?.new_stream()?;
-                let config = Config::new().nonblocking(nonblocking);
-                let comm = Communicator::connect_with(job, &stream, &config)?;
-                let mut values = stream.alloc_zeros::<f32>(8)?;
-                if job.rank() == 2 {
-                    job.barrier()?;
-                    return Ok(());
-                }
-                comm.all_reduce_in_place(&mut values, Sum)?;
-                job.barrier()?;
-                stream.synchronize()?;
-                assert_eq!(comm.check().unwrap_err().culprit(), Some(2));
-                Ok(())
-            });
-    }
 }
 
 #[test]

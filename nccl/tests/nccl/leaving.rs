@@ -2,25 +2,16 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::ensure;
 use cudarc::driver::DevicePtr;
-use gpucomm_testing::Simulation;
-use nccl::{Shared, Signal};
+use nccl::{Shared, Signal, WindowOptions};
 
-use crate::{assert_error, connect};
-
-/// The job's deadline is far away, so it ends none of these waits.
-fn simulation() -> Simulation {
-    Simulation::new(2)
-        .env("GPUCOMM_TIMEOUT", "600")
-        .timeout(Duration::from_secs(25))
-}
+use crate::{assert_error, connect, patient, pause, put_error_aside};
 
 #[test]
 fn a_wait_for_a_signal_ends_when_its_sender_leaves() {
-    simulation().run(|job| {
+    patient(2).run(|job| {
         let (comm, _) = connect(job)?;
         if job.rank() == 1 {
             comm.signal(Signal::peer(0))?;
@@ -37,7 +28,7 @@ fn a_wait_for_a_signal_ends_when_its_sender_leaves() {
 
 #[test]
 fn a_rank_with_an_unmatched_receive_gets_through_its_drops() {
-    simulation().expect_failure("rank 0 has heard").run(|job| {
+    patient(2).expect_failure("rank 0 has heard").run(|job| {
         let (comm, mut values) = connect(job)?;
         if job.rank() == 1 {
             let _memory = [comm.alloc::<u8>(8)?, comm.alloc::<u8>(8)?];
@@ -52,7 +43,7 @@ fn a_rank_with_an_unmatched_receive_gets_through_its_drops() {
 
 #[test]
 fn a_destroy_that_waits_for_the_peers_does_not_hold_up_an_error() {
-    simulation()
+    patient(2)
         .env("GPUCOMM_SIM_FAULT", "ncclCommDestroy@1=hang")
         .expect_failure("rank 0 has heard")
         .run(|job| {
@@ -66,7 +57,7 @@ fn a_destroy_that_waits_for_the_peers_does_not_hold_up_an_error() {
 
 #[test]
 fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
-    simulation().run(|job| {
+    patient(2).run(|job| {
         let (comm, mut values) = connect(job)?;
         if job.rank() == 1 {
             comm.send(&comm.stream().clone_htod(&[7.0f32; 8])?, 0)?;
@@ -74,7 +65,7 @@ fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
             return Ok(job.barrier()?);
         }
         job.barrier()?;
-        std::thread::sleep(Duration::from_millis(500));
+        pause(500);
         comm.recv(&mut values, 1)?;
         comm.synchronize()?;
         assert_eq!(comm.stream().clone_dtoh(&values)?, [7.0; 8]);
@@ -85,7 +76,7 @@ fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
 #[test]
 fn memory_whose_free_was_put_off_makes_room_for_the_next_allocation() {
     const MOST: usize = 20 << 20;
-    simulation().env("GPUCOMM_SIM_MEMORY_MB", "32").run(|job| {
+    patient(2).env("GPUCOMM_SIM_MEMORY_MB", "32").run(|job| {
         let (comm, mut values) = connect(job)?;
         if job.rank() == 0 {
             job.barrier()?;
@@ -109,7 +100,7 @@ fn an_owner_that_panics_when_it_is_freed_frees_no_memory_in_use() {
             panic!("a bug in an allocator");
         }
     }
-    simulation().run(|job| {
+    patient(2).run(|job| {
         let (comm, mut values) = connect(job)?;
         if job.rank() == 0 {
             for _ in 0..2 {
@@ -138,5 +129,42 @@ fn an_owner_that_panics_when_it_is_freed_frees_no_memory_in_use() {
         assert_eq!(Arc::strong_count(&witness), 2, "it was freed");
         job.barrier()?;
         Ok(comm.synchronize()?)
+    });
+}
+
+#[test]
+fn a_send_arrives_although_cudarc_has_put_an_error_aside_before_the_drop() {
+    patient(2).run(|job| {
+        let (comm, mut values) = connect(job)?;
+        if job.rank() == 1 {
+            comm.send(&comm.stream().clone_htod(&[7.0f32; 8])?, 0)?;
+            put_error_aside(comm.stream().context());
+            return Ok(());
+        }
+        pause(300);
+        comm.recv(&mut values, 1)?;
+        comm.synchronize()?;
+        assert_eq!(comm.stream().clone_dtoh(&values)?, [7.0; 8]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_put_into_the_window_of_a_rank_that_has_closed_is_an_error() {
+    patient(2).run(|job| {
+        let (comm, _) = connect(job)?;
+        let mut memory = comm.alloc::<u32>(1024)?;
+        let window = comm.window(&mut memory, WindowOptions::symmetric())?;
+        if job.rank() == 1 {
+            drop(window);
+            comm.finalize()?;
+            return Ok(job.barrier()?);
+        }
+        job.barrier()?;
+        assert_error(
+            window.put(&memory, 0, Signal::peer(1)),
+            &["rank 1 left early"],
+        );
+        Ok(())
     });
 }

@@ -4,14 +4,14 @@ use std::thread;
 use std::time::Duration;
 
 use gpucomm_testing::{Simulation, simulate};
-use nccl::{Sum, WindowOptions};
+use nccl::{Config, Sum, WindowOptions};
 
-use crate::{assert_error, connect};
+use crate::{assert_error, connect, patient, pause};
 
 #[test]
-fn an_abort_ends_a_wait_behind_another_communicators_stuck_call() {
+fn an_abort_ends_a_wait_behind_the_stuck_call_of_a_communicator_that_shares_the_lock() {
     let stuck = Simulation::new(1).env("GPUCOMM_SIM_FAULT", "ncclAllGather=hang");
-    stuck.run(|job| {
+    stuck.env("NCCL_LAUNCH_ORDER_IMPLICIT", "1").run(|job| {
         let ((first, mut held), (second, mut values)) = (connect(job)?, connect(job)?);
         thread::spawn(move || first.all_gather_in_place(&mut held));
         let aborter = second.clone();
@@ -41,5 +41,70 @@ fn windows_released_on_two_threads_are_each_released_once() {
             other.join().unwrap()?;
         }
         Ok(())
+    });
+}
+
+/// Runs `work` on two communicators of one GPU, on threads that the ranks start in opposite orders.
+fn crosswise(
+    work: fn(&nccl::Communicator, &mut cudarc::driver::CudaSlice<f32>) -> nccl::Result<()>,
+) {
+    patient(2).run(|job| {
+        let both = [connect(job)?, connect(job)?];
+        let threads = both
+            .into_iter()
+            .enumerate()
+            .map(|(index, (comm, mut values))| {
+                thread::spawn(move || {
+                    pause(300 * u64::from(index != comm.rank()));
+                    work(&comm, &mut values).and_then(|()| comm.synchronize())
+                })
+            });
+        Ok(Vec::from_iter(threads)
+            .into_iter()
+            .try_for_each(|it| it.join().unwrap())?)
+    });
+}
+
+#[test]
+fn two_threads_make_first_calls_in_opposite_orders() {
+    crosswise(|comm, values| comm.all_reduce_in_place(values, Sum));
+    crosswise(|comm, values| {
+        if comm.rank() == 0 {
+            comm.send(values, 1)
+        } else {
+            comm.recv(values, 0)
+        }
+    });
+    crosswise(|comm, _| (0..20).try_for_each(|_| comm.split(Some(0), 0, &Config::new()).map(drop)));
+}
+
+#[test]
+fn a_registration_is_dropped_at_once_while_a_call_is_stuck() {
+    patient(1)
+        .env("GPUCOMM_SIM_FAULT", "ncclAllGather=hang")
+        .run(|job| {
+            let (comm, mut values) = connect(job)?;
+            let (registration, stuck) = (comm.register(&comm.alloc::<u8>(8)?)?, comm.clone());
+            thread::spawn(move || stuck.all_gather_in_place(&mut values));
+            pause(300);
+            drop(registration);
+            Ok(comm.check()?)
+        });
+}
+
+#[test]
+fn communicators_that_share_resources_fail_together() {
+    patient(2).run(|job| {
+        let stream = job.device()?.new_stream()?;
+        let parent =
+            nccl::Communicator::connect_with(job, &stream, &Config::new().split_share(true))?;
+        let (child, (stranger, _)) = (
+            parent.split(Some(0), 0, &Config::new())?.unwrap(),
+            connect(job)?,
+        );
+        stranger.barrier()?;
+        child.abort();
+        assert_error(parent.check(), &["it aborted the communicator"]);
+        Ok(stranger.barrier()?)
     });
 }

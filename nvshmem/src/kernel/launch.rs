@@ -9,7 +9,7 @@ use gpucomm_bootstrap::backend::Operation;
 use gpucomm_buffer::{Buffer, BufferMut, Lease};
 
 use super::module::refusal;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, SIGNALS};
 use crate::{Error, Module, Result, Team};
 
 /// A kernel of a [`Module`], which it keeps loaded.
@@ -116,6 +116,7 @@ impl Kernel {
 
     /// The driver's handle, for setting attributes. It is valid while `self` exists.
     pub fn cu_function(&self) -> CUfunction {
+        self.runtime().channel.gpu().expect_uncounted_work();
         self.function
     }
 
@@ -128,10 +129,7 @@ impl Kernel {
 enum Argument<'a> {
     /// Points to a value that is borrowed for `'a`.
     Value(*const c_void),
-    Buffer(
-        CUdeviceptr,
-        #[expect(dead_code, reason = "held until the launch")] Lease<'a>,
-    ),
+    Buffer(CUdeviceptr, Lease<'a>),
 }
 
 /// The arguments of one launch. A refused argument is reported by the launch.
@@ -191,7 +189,9 @@ impl<'a> Launch<'a> {
     ) -> Self {
         if self.error.is_none() {
             match lease(self.stream) {
-                Ok(lease) => self.arguments.push(Argument::Buffer(lease.ptr(), lease)),
+                Ok(lease) => self
+                    .arguments
+                    .push(Argument::Buffer(lease.ptr(), lease.tentative())),
                 Err(error) => self.error = Some(error.into()),
             }
         }
@@ -232,8 +232,9 @@ impl<'a> Launch<'a> {
     pub unsafe fn launch(mut self, config: LaunchConfig) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)?;
         self.kernel.runtime().enter(self.stream)?;
+        let (runtime, stream) = (self.kernel.runtime(), self.stream);
         // SAFETY: the caller vouches for the kernel and its arguments.
-        unsafe { self.enqueue(config, false) }
+        runtime.enqueue(stream, SIGNALS, |_| unsafe { self.enqueue(config, false) })
     }
 
     /// Launches a kernel that waits for other members of `team`, or runs the team's collectives.
@@ -289,7 +290,7 @@ impl<'a> Launch<'a> {
         let operation = Operation::named(kernel.name);
         // SAFETY: the caller vouches for the kernel and its arguments.
         team.state
-            .submit(runtime, operation, self.stream, |_| unsafe {
+            .submit_broadcast(runtime, operation, self.stream, |_| unsafe {
                 self.enqueue(config, is_cooperative)
             })
     }
@@ -297,10 +298,13 @@ impl<'a> Launch<'a> {
     /// # Safety
     ///
     /// As for [`Launch::launch`].
-    unsafe fn enqueue(&self, config: LaunchConfig, is_cooperative: bool) -> Result<()> {
-        let pointers = self.arguments.iter().map(|argument| match argument {
+    unsafe fn enqueue(&mut self, config: LaunchConfig, is_cooperative: bool) -> Result<()> {
+        let pointers = self.arguments.iter_mut().map(|argument| match argument {
             Argument::Value(value) => value.cast_mut(),
-            Argument::Buffer(address, _) => std::ptr::from_ref(address).cast_mut().cast(),
+            Argument::Buffer(address, lease) => {
+                lease.confirm();
+                std::ptr::from_mut(address).cast()
+            }
         });
         let mut pointers: Vec<*mut c_void> = pointers.collect();
         let launch = if is_cooperative {

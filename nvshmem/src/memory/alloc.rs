@@ -113,6 +113,9 @@ impl Runtime {
 
     fn free(&self, unused: &[CUdeviceptr]) -> Result<()> {
         let channel = &self.world().channel;
+        if !unused.is_empty() {
+            self.drain_other_gpus()?;
+        }
         self.drain_all(self.world())?;
         let _guard = channel.uninterruptible("nvshmem_free");
         let _calls = self.calls.lock();
@@ -147,12 +150,16 @@ impl Runtime {
         // `nvshmem_calloc` misjudges how far the heap must grow.
         // SAFETY: the block holds `bytes`, and nothing else knows it yet.
         unsafe { result::memset_d8_async(address, 0, bytes as usize, self.stream.cu_stream()) }?;
-        self.stream.synchronize()?;
+        // SAFETY: the stream is live. cudarc's own method would trip over an error put aside.
+        unsafe { result::stream::synchronize(self.stream.cu_stream()) }?;
         drop(guard);
 
         // No PE may write to the block before all have zeroed it. And every remote bounds check
         // rests on its lying at the same offset everywhere.
-        let offsets = world.agree("alloc offset", Ok(address.wrapping_sub(self.scratch)))?;
+        let offsets = world.agree(
+            "alloc offset",
+            Ok(address.wrapping_sub(self.scratch.address)),
+        )?;
         unanimous("alloc", &world.members, offsets, |at| {
             format!("heap offset {at}")
         })?;

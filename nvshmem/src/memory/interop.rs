@@ -2,6 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
@@ -70,6 +71,10 @@ impl<T: Element> Symmetric<T> {
         if let Some(slice) = self.alias.0.get() {
             return Ok(slice);
         }
+        // What cudarc does with a view cannot be seen from here.
+        self.runtime()
+            .may_feed_other_gpus
+            .store(true, Ordering::Relaxed);
         // cudarc panics below if it cannot make an event.
         self.runtime().bind()?;
         self.runtime().context.new_event(None)?;
@@ -134,6 +139,12 @@ impl<T> DeviceSlice<T> for Symmetric<T> {
 
 impl<T> DevicePtr<T> for Symmetric<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        // cudarc passes our own stream for a copy that it then enqueues on another GPU.
+        if std::ptr::eq(stream, &*self.runtime().stream) {
+            self.runtime()
+                .may_feed_other_gpus
+                .store(true, Ordering::Relaxed);
+        }
         // A free waits only for the world's context.
         let is_foreign = stream.context().cu_ctx() != self.runtime().context.cu_ctx();
         (self.address, SyncOnDrop::Sync(is_foreign.then_some(stream)))

@@ -286,10 +286,10 @@ impl<T: Element> Symmetric<T> {
         Ok(values)
     }
 
-    fn copy(
+    pub(crate) fn copy(
         &self,
         what: &'static str,
-        stream: &CudaStream,
+        stream: &Arc<CudaStream>,
         copy: impl FnOnce() -> Result<(), DriverError>,
     ) -> Result<()> {
         // A copy that borrows host memory cannot be abandoned, so wait for the peers before it.
@@ -301,7 +301,7 @@ impl<T: Element> Symmetric<T> {
             // that it had put aside.
             unsafe { result::stream::synchronize(stream.cu_stream()) }?;
         }
-        Ok(())
+        Ok(self.runtime().channel.check_own()?)
     }
 }
 

@@ -8,6 +8,7 @@ use gpucomm_buffer::{Buffer, Element};
 
 use crate::error::{check_disjoint, check_pe};
 use crate::ffi::{pointer, raw};
+use crate::runtime::SIGNALS;
 use crate::{Compare, Result, Symmetric};
 
 /// How a [`Signal`] changes.
@@ -101,10 +102,11 @@ impl Signal {
         runtime.enter(stream)?;
         let update = runtime.library.nvshmemx_signal_op_on_stream()?;
         let (value, op) = op.to_raw();
-        let _calls = runtime.calls.lock();
-        // SAFETY: the word is symmetric, and the PE exists.
-        unsafe { update(pointer(self.word.address), value, op, pe, raw(stream)) };
-        Ok(())
+        runtime.enqueue(stream, None, |_| {
+            // SAFETY: the word is symmetric, and the PE exists.
+            unsafe { update(pointer(self.word.address), value, op, pe, raw(stream)) };
+            Ok(())
+        })
     }
 
     /// Holds `stream` back until this PE's signal compares so with `value`.
@@ -143,17 +145,18 @@ impl Signal {
         runtime.enter(stream)?;
         let wait = runtime.library.nvshmemx_signal_wait_until_on_stream()?;
         runtime.world().channel.expect_signals();
-        let _calls = runtime.calls.lock();
-        // SAFETY: the word is symmetric, and the run is not limited.
-        unsafe {
-            wait(
-                pointer(self.word.address),
-                compare as c_int,
-                value,
-                raw(stream),
-            )
-        };
-        Ok(())
+        runtime.enqueue(stream, SIGNALS, |_| {
+            // SAFETY: the word is symmetric, and the run is not limited.
+            unsafe {
+                wait(
+                    pointer(self.word.address),
+                    compare as c_int,
+                    value,
+                    raw(stream),
+                )
+            };
+            Ok(())
+        })
     }
 
     /// This PE's signal after the work on `stream`.
@@ -291,31 +294,37 @@ impl<T: Element> Symmetric<T> {
         let (runtime, library) = (self.runtime(), self.runtime().library);
         runtime.enter(stream)?;
         check_disjoint("put_signal", &self.addresses(), &signal.word.addresses())?;
-        self.transfer("put_signal", &src.lease(stream)?, pe, |calls, local, pe| {
-            let put = if is_blocking {
-                library.nvshmemx_putmem_signal_on_stream()?
-            } else {
-                calls.start_transfer(library, stream)?;
-                library.nvshmemx_putmem_signal_nbi_on_stream()?
-            };
-            let (to, word) = (pointer(self.address), pointer(signal.word.address));
-            let (value, op) = op.to_raw();
-            // SAFETY: `transfer` has checked both ranges and the PE, and the word is symmetric. The
-            // lease keeps the source of a blocking put, and the heap that of any other.
-            unsafe {
-                put(
-                    to,
-                    pointer(local),
-                    self.num_bytes(),
-                    word,
-                    value,
-                    op,
-                    pe,
-                    raw(stream),
-                )
-            };
-            Ok(())
-        })?;
+        self.transfer(
+            "put_signal",
+            src.lease(stream)?,
+            pe,
+            stream,
+            |calls, local, pe| {
+                let put = if is_blocking {
+                    library.nvshmemx_putmem_signal_on_stream()?
+                } else {
+                    calls.start_transfer(library, stream)?;
+                    library.nvshmemx_putmem_signal_nbi_on_stream()?
+                };
+                let (to, word) = (pointer(self.address), pointer(signal.word.address));
+                let (value, op) = op.to_raw();
+                // SAFETY: `transfer` has checked both ranges and the PE, and the word is symmetric. The
+                // lease keeps the source of a blocking put, and the heap that of any other.
+                unsafe {
+                    put(
+                        to,
+                        pointer(local),
+                        self.num_bytes(),
+                        word,
+                        value,
+                        op,
+                        pe,
+                        raw(stream),
+                    )
+                };
+                Ok(())
+            },
+        )?;
         // The receiver waits for the signal even if there was no data to send.
         if self.is_empty() {
             signal.update(op, pe, stream)

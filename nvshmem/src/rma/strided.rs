@@ -70,7 +70,13 @@ impl<T: Element> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.runtime().enter(stream)?;
-        self.strided(Direction::Put, &src.lease(stream)?, strides, pe, stream)
+        self.strided(
+            Direction::Put,
+            src.lease(stream)?.tentative(),
+            strides,
+            pe,
+            stream,
+        )
     }
 
     /// Reads evenly spaced elements on `pe` into evenly spaced elements of `dst`.
@@ -108,19 +114,25 @@ impl<T: Element> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.runtime().enter(stream)?;
-        self.strided(Direction::Get, &dst.lease_mut(stream)?, strides, pe, stream)
+        self.strided(
+            Direction::Get,
+            dst.lease_mut(stream)?.tentative(),
+            strides,
+            pe,
+            stream,
+        )
     }
 
     fn strided(
         &self,
         direction: Direction,
-        local: &Lease<'_>,
+        mut lease: Lease<'_>,
         strides: Strides,
         pe: usize,
-        stream: &CudaStream,
+        stream: &Arc<CudaStream>,
     ) -> Result<()> {
         let (runtime, library) = (self.runtime(), self.runtime().library);
-        let (local, remote) = ((local.ptr(), local.len()), (self.address, self.len()));
+        let (local, remote) = ((lease.ptr(), lease.len()), (self.address, self.len()));
         let (operation, src, dst) = match direction {
             Direction::Put => ("put_strided", local, remote),
             Direction::Get => ("get_strided", remote, local),
@@ -150,21 +162,23 @@ impl<T: Element> Symmetric<T> {
         }?;
         let Strides { count, src, dst } = strides;
         let (to, from) = (pointer(to.start), pointer(from.start));
-        let _calls = runtime.calls.lock();
-        // SAFETY: every element touched lies within its buffer, the PE is mapped, and the caller's
-        // lease keeps the local buffer.
-        unsafe {
-            copy(
-                to,
-                from,
-                dst as isize,
-                src as isize,
-                count,
-                number,
-                raw(stream),
-            )
-        };
-        Ok(())
+        lease.confirm();
+        runtime.enqueue(stream, None, |_| {
+            // SAFETY: every element touched lies within its buffer, the PE is mapped, and the
+            // lease keeps the local buffer.
+            unsafe {
+                copy(
+                    to,
+                    from,
+                    dst as isize,
+                    src as isize,
+                    count,
+                    number,
+                    raw(stream),
+                )
+            };
+            Ok(())
+        })
     }
 }
 

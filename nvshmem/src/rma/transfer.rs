@@ -75,7 +75,7 @@ impl<T: Element> Symmetric<T> {
     ) -> Result<()> {
         let runtime = self.runtime();
         runtime.enter(stream)?;
-        self.transfer("put", &src.lease(stream)?, pe, |_, local, pe| {
+        self.transfer("put", src.lease(stream)?, pe, stream, |_, local, pe| {
             let put = runtime.library.nvshmemx_putmem_on_stream()?;
             // SAFETY: `transfer` has checked both ranges and the PE, and the lease keeps `src`.
             unsafe {
@@ -142,7 +142,7 @@ impl<T: Element> Symmetric<T> {
     ) -> Result<()> {
         let runtime = self.runtime();
         runtime.enter(stream)?;
-        self.transfer("get", &dst.lease_mut(stream)?, pe, |_, local, pe| {
+        self.transfer("get", dst.lease_mut(stream)?, pe, stream, |_, local, pe| {
             let get = runtime.library.nvshmemx_getmem_on_stream()?;
             // SAFETY: `transfer` has checked both ranges and the PE, and the lease keeps `dst`.
             unsafe {
@@ -204,22 +204,28 @@ impl<T: Element> Symmetric<T> {
     pub fn put_nbi(&self, src: &Self, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.runtime();
         runtime.enter(stream)?;
-        self.transfer("put_nbi", &src.lease(stream)?, pe, |calls, local, pe| {
-            let put = runtime.library.nvshmemx_putmem_nbi_on_stream()?;
-            calls.start_transfer(runtime.library, stream)?;
-            // SAFETY: `transfer` has checked both ranges and the PE. Symmetric memory is freed only
-            // after all transfers have finished.
-            unsafe {
-                put(
-                    pointer(self.address),
-                    pointer(local),
-                    self.num_bytes(),
-                    pe,
-                    raw(stream),
-                )
-            };
-            Ok(())
-        })
+        self.transfer(
+            "put_nbi",
+            src.lease(stream)?,
+            pe,
+            stream,
+            |calls, local, pe| {
+                let put = runtime.library.nvshmemx_putmem_nbi_on_stream()?;
+                calls.start_transfer(runtime.library, stream)?;
+                // SAFETY: `transfer` has checked both ranges and the PE. Symmetric memory is freed only
+                // after all transfers have finished.
+                unsafe {
+                    put(
+                        pointer(self.address),
+                        pointer(local),
+                        self.num_bytes(),
+                        pe,
+                        raw(stream),
+                    )
+                };
+                Ok(())
+            },
+        )
     }
 
     /// Starts a [`get`](Symmetric::get) that later work on `stream` does not wait for, until a
@@ -253,8 +259,9 @@ impl<T: Element> Symmetric<T> {
         runtime.enter(stream)?;
         self.transfer(
             "get_nbi",
-            &dst.lease_mut(stream)?,
+            dst.lease_mut(stream)?,
             pe,
+            stream,
             |calls, local, pe| {
                 let get = runtime.library.nvshmemx_getmem_nbi_on_stream()?;
                 calls.start_transfer(runtime.library, stream)?;
@@ -314,27 +321,27 @@ impl<T: Element> Symmetric<T> {
         let number = check_pe(pe, runtime.n_pes)?;
         runtime.enter(stream)?;
         if runtime.is_mapped[pe] {
-            let _calls = runtime.calls.lock();
             // SAFETY: the lock is held, and the element exists on that PE, which is mapped.
-            return unsafe { self.store(address, value, number, stream) };
+            return runtime.enqueue(stream, None, |_| unsafe {
+                self.store(address, value, number, stream)
+            });
         }
         // For a network NVSHMEM would hand its kernel the address of `value` on the host's stack.
-        let mut order = runtime.scratch_order.lock();
-        order.enter(stream)?;
-        let _calls = runtime.calls.lock();
         let put = runtime.library.nvshmemx_putmem_on_stream()?;
-        // SAFETY: the lock is held, `order` makes the scratch word ours, and the element exists.
-        unsafe {
-            self.store(runtime.scratch, value, runtime.my_pe as c_int, stream)?;
-            put(
-                pointer(address),
-                pointer(runtime.scratch),
-                size_of::<T>(),
-                number,
-                raw(stream),
-            );
-        }
-        Ok(())
+        runtime.scratch.with_word(stream, |word| {
+            // SAFETY: the lock is held, the word is this stream's, and the element exists.
+            runtime.enqueue(stream, None, |_| unsafe {
+                self.store(word, value, runtime.my_pe as c_int, stream)?;
+                put(
+                    pointer(address),
+                    pointer(word),
+                    size_of::<T>(),
+                    number,
+                    raw(stream),
+                );
+                Ok(())
+            })
+        })
     }
 
     /// Reads the element at `index` on `pe`, after the work on `stream`.
@@ -368,30 +375,29 @@ impl<T: Element> Symmetric<T> {
         let runtime = self.runtime();
         let address = self.address_of(index)?;
         let pe = check_pe(pe, runtime.n_pes)?;
-        runtime.synchronize("get_value", stream)?;
-
+        runtime.enter(stream)?;
         // NVSHMEM's own call exits for a PE that is reached over a network.
-        let mut order = runtime.scratch_order.lock();
-        order.enter(stream)?;
-        let _guard = runtime.world().channel.uninterruptible("get_value");
         let get = runtime.library.nvshmemx_getmem_on_stream()?;
         let mut value = [T::default()];
-        // SAFETY: the lock is held for the get, the element exists, and `order` makes the scratch
-        // word ours. Any bits are a valid `T`, and `value` outlives the copy.
-        unsafe {
-            let calls = runtime.calls.lock();
-            get(
-                pointer(runtime.scratch),
-                pointer(address),
-                size_of::<T>(),
-                pe,
-                raw(stream),
-            );
-            drop(calls);
-            result::memcpy_dtoh_async(&mut value, runtime.scratch, stream.cu_stream())?;
-            result::stream::synchronize(stream.cu_stream())?;
-        }
-        order.clear();
+        runtime.scratch.with_word(stream, |word| {
+            runtime.enqueue(stream, None, |_| {
+                // SAFETY: the lock is held, the element exists, and the word is this stream's.
+                unsafe {
+                    get(
+                        pointer(word),
+                        pointer(address),
+                        size_of::<T>(),
+                        pe,
+                        raw(stream),
+                    )
+                };
+                Ok(())
+            })?;
+            // SAFETY: any bits are a valid `T`, and `copy` waits until `value` has been written.
+            self.copy("get_value", stream, || unsafe {
+                result::memcpy_dtoh_async(&mut value, word, stream.cu_stream())
+            })
+        })?;
         Ok(value[0])
     }
 
@@ -401,11 +407,12 @@ impl<T: Element> Symmetric<T> {
     pub(crate) fn transfer(
         &self,
         operation: &'static str,
-        local: &Lease<'_>,
+        local: Lease<'_>,
         pe: usize,
+        stream: &Arc<CudaStream>,
         submit: impl FnOnce(&mut Calls, CUdeviceptr, c_int) -> Result<()>,
     ) -> Result<()> {
-        let runtime = self.runtime();
+        let (runtime, mut local) = (self.runtime(), local.tentative());
         let number = check_pe(pe, runtime.n_pes)?;
         check_len(operation, "local buffer", self.len(), local.len())?;
         if self.is_empty() {
@@ -415,9 +422,11 @@ impl<T: Element> Symmetric<T> {
         if pe == runtime.my_pe {
             check_disjoint(operation, &addresses, &self.addresses())?;
         }
-        let mut calls = runtime.calls.lock();
-        runtime.check_local(operation, &addresses, pe)?;
-        submit(&mut calls, local.ptr(), number)
+        runtime.enqueue(stream, None, |calls| {
+            runtime.check_local(operation, &addresses, pe)?;
+            local.confirm();
+            submit(calls, local.ptr(), number)
+        })
     }
 
     /// # Safety

@@ -9,6 +9,7 @@ use nvshmem_sys::{Library, cudaStream_t};
 
 use crate::error::check_len;
 use crate::ffi::{pointer, raw};
+use crate::runtime::SIGNALS;
 use crate::{Result, Symmetric};
 
 /// How a word in memory must compare with a given value for a wait to end.
@@ -135,13 +136,15 @@ impl<T: Waitable> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.runtime().enter(stream)?;
-        let values = values.lease(stream)?;
+        self.runtime().require_mps("wait_until")?;
+        let mut values = values.lease(stream)?.tentative();
         check_len(
             "wait_until_each",
             "list of values",
             self.len(),
             values.len(),
         )?;
+        values.confirm();
         self.wait(
             T::each(self.runtime().library)?,
             compare,
@@ -155,13 +158,15 @@ impl<T: Waitable> Symmetric<T> {
         wait: Wait<T, With>,
         compare: Compare,
         with: With,
-        stream: &CudaStream,
+        stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.runtime().require_mps("wait_until")?;
-        if !self.is_empty() {
-            let (elements, no_mask) = (pointer(self.address), std::ptr::null());
-            self.runtime().world().channel.expect_signals();
-            let _calls = self.runtime().calls.lock();
+        if self.is_empty() {
+            return Ok(());
+        }
+        let (elements, no_mask) = (pointer(self.address), std::ptr::null());
+        self.runtime().world().channel.expect_signals();
+        self.runtime().enqueue(stream, SIGNALS, |_| {
             // SAFETY: the elements are symmetric, and the run is not limited. A list of values has
             // the same length, and the caller's lease keeps it.
             unsafe {
@@ -174,7 +179,7 @@ impl<T: Waitable> Symmetric<T> {
                     raw(stream),
                 )
             };
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }

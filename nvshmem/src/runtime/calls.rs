@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
+use gpucomm_bootstrap::backend::{GpuUser, TrackedStream};
 use gpucomm_buffer::stream::{is_same, on_any_thread};
 use nvshmem_sys::Library;
 
@@ -14,9 +15,21 @@ use crate::ffi::{raw, refuse_capture};
 pub(crate) struct Calls {
     /// The stream whose non-blocking transfers no quiet has covered yet.
     pub unfinished: Option<Arc<CudaStream>>,
+    /// The stream of the last operation.
+    tracked: Option<Arc<TrackedStream>>,
 }
 
 impl Calls {
+    /// The record of the work on `stream`.
+    #[inline]
+    pub fn track(&mut self, gpu: &GpuUser, stream: &Arc<CudaStream>) -> &Arc<TrackedStream> {
+        self.tracked
+            .take_if(|last| last.raw() != stream.cu_stream());
+        // SAFETY: the record keeps its own stream alive.
+        self.tracked
+            .get_or_insert_with(|| unsafe { gpu.stream(stream, stream.cu_stream()) })
+    }
+
     /// Notes a non-blocking transfer on `stream`.
     pub fn start_transfer(&mut self, library: &Library, stream: &Arc<CudaStream>) -> Result<()> {
         self.before_quiet(library, stream)?;

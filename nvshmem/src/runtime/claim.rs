@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpucomm_bootstrap::Job;
 use gpucomm_bootstrap::backend::extend_environment;
+use gpucomm_bootstrap::process::Effect;
 use nvshmem_sys::Library;
 
 use super::plugin;
@@ -75,6 +76,14 @@ impl Claim {
                            had others; use the same options each time";
             return Err(Error::setting(name, value, problem));
         }
+        if !Effect::Environment.is_enabled()
+            && FROZEN.get().is_none()
+            && let Some((name, value)) = unset(&variables).first_key_value()
+        {
+            let problem =
+                "setting variables is disabled in this process; export it before the start";
+            return Err(Error::setting(name, value, problem));
+        }
         let limits = Limits::new(&variables, library.version())?;
         Ok(Settings { limits, variables })
     }
@@ -82,10 +91,9 @@ impl Claim {
     /// Puts the settings where the library will read them.
     pub fn apply(&mut self, settings: Settings) -> Limits {
         FROZEN.get_or_init(|| {
-            let current = read_variables();
-            let mut changed = settings.variables.clone();
-            changed.retain(|name, value| current.get(name) != Some(value));
-            extend_environment(&changed);
+            if Effect::Environment.is_enabled() {
+                extend_environment(&unset(&settings.variables));
+            }
             settings.variables
         });
         settings.limits
@@ -108,6 +116,13 @@ pub(crate) fn is_claimed() -> bool {
 /// Lets the library be started again.
 pub(crate) fn release() {
     IS_CLAIMED.store(false, Ordering::Release);
+}
+
+/// Those of `variables` that the environment does not have.
+fn unset(variables: &Variables) -> Variables {
+    let (current, mut unset) = (read_variables(), variables.clone());
+    unset.retain(|name, value| current.get(name) != Some(value));
+    unset
 }
 
 /// The `NVSHMEM_*` variables of this process.

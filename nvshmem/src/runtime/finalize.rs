@@ -7,11 +7,12 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use gpucomm_bootstrap::backend::{self, Ending, LateWait, Waited};
+use gpucomm_bootstrap::backend::{self, Ending, GpuChannel, LateWait, Waited};
+use gpucomm_buffer::stream::bind;
 use nvshmem_sys::Library;
 use parking_lot::Mutex;
 
-use super::health::Health;
+use super::drain::drain;
 use super::release::Releases;
 use super::{Runtime, claim};
 use crate::{Error, Result};
@@ -23,7 +24,7 @@ static PUT_OFF: Mutex<Option<PutOff>> = Mutex::new(None);
 struct Shutdown {
     library: &'static Library,
     context: Arc<CudaContext>,
-    health: Arc<Health>,
+    channel: Arc<GpuChannel>,
 }
 
 struct PutOff {
@@ -36,29 +37,22 @@ struct PutOff {
 impl Shutdown {
     /// Waits until every PE has come as far, with its GPU drained.
     fn arrive(&self) -> Result<()> {
-        let channel = &self.health.channel;
-        let guard = channel.uninterruptible("waiting for the GPU's queued work");
-        self.context.synchronize()?;
-        drop(guard);
-        self.health.mark_drained();
-        channel.exchange("finalize", &())?;
+        drain(&self.context, &self.channel)?;
+        self.channel.exchange("finalize", &())?;
         Ok(())
     }
 
     /// Whether every PE is still waiting.
     fn vote(&self, is_waiting: bool) -> Result<bool> {
-        Ok(self.health.channel.all_agree("finalize vote", is_waiting)?)
+        Ok(self.channel.all_agree("finalize vote", is_waiting)?)
     }
 
     /// # Safety
     ///
     /// All PEs have just arrived, and this runs once.
     unsafe fn stop(&self, releases: Releases) -> Result<()> {
-        self.context.bind_to_thread()?;
-        let _guard = self
-            .health
-            .channel
-            .uninterruptible("nvshmemx_hostlib_finalize");
+        bind(&self.context)?;
+        let _guard = self.channel.uninterruptible("nvshmemx_hostlib_finalize");
         // SAFETY: no handle is left, so no other thread calls the library, and the GPU is idle.
         unsafe {
             releases.run(self.library, &Mutex::default());
@@ -76,21 +70,21 @@ impl Shutdown {
             releases,
             arrival,
         });
-        self.health.channel.finish_at_exit(finish_at_exit);
+        self.channel.finish_at_exit(finish_at_exit);
     }
 
     /// Tells the other PEs, and leaves the library running: finalizing would wait for them.
     fn abandon(&self, reason: &str) {
+        self.channel.fail(reason);
         tracing::error!(reason, "NVSHMEM is not finalized");
-        self.health.channel.fail(reason);
-        self.health.channel.finish_at_exit(|| Ending::Unfinished);
+        self.channel.finish_at_exit(|| Ending::Unfinished);
         // The library and its kernels still use the context.
         std::mem::forget(self.clone());
     }
 
     /// Reports a failure that no call can return.
     fn complain(&self, error: &Error) {
-        let rank = self.health.channel.rank();
+        let rank = self.channel.rank();
         backend::tell_user(
             rank,
             format_args!("rank {rank} cannot finalize NVSHMEM: {error}"),
@@ -155,7 +149,10 @@ impl Runtime {
     fn end(&mut self, arrive: impl FnOnce(Shutdown) -> Waited<Result<()>>) -> Result<()> {
         let _span = tracing::info_span!("nvshmem_finalize", rank = self.my_pe).entered();
         let shutdown = self.shutdown();
-        let ready = self.check_teams().and_then(|()| self.quiet_unfinished());
+        let ready = self.channel.check_own().map_err(Error::from);
+        let ready = ready
+            .and_then(|()| self.quiet_unfinished())
+            .and_then(|()| self.drain_other_gpus());
         let outcome = ready.and_then(|()| {
             // A peer that waits in a collective which this PE never joined learns of it here.
             self.predefined.clear();
@@ -180,18 +177,8 @@ impl Runtime {
         Shutdown {
             library: self.library,
             context: self.context.clone(),
-            health: self.health.clone(),
+            channel: self.channel.clone(),
         }
-    }
-
-    /// Fails if the job or any predefined team has.
-    fn check_teams(&self) -> Result<()> {
-        for team in &self.predefined {
-            team.channel
-                .check()
-                .inspect_err(|error| self.health.report(error))?;
-        }
-        self.health.check()
     }
 
     fn abandon(&mut self, reason: &str) {
@@ -209,22 +196,22 @@ impl Drop for Runtime {
         } else if std::thread::panicking() {
             self.abandon("it panicked");
         } else {
-            let was_healthy = self.check_teams().is_ok();
+            let was_healthy = self.channel.is_healthy();
             let arrive = |shutdown: Shutdown| {
                 let late = shutdown.clone();
                 let withdraw = move |arrived: Result<()>| {
                     let voted = arrived.and_then(|()| late.vote(false));
                     voted.map(drop).inspect_err(|error| {
-                        late.health.channel.fail(&error.to_string());
+                        late.channel.fail(&error.to_string());
                     })
                 };
                 backend::wait_in_drop(move || shutdown.arrive(), withdraw)
             };
-            if let Err(error) = self.end(arrive) {
+            if let Err(error) = backend::unseen(|| self.end(arrive)) {
                 self.shutdown().complain(&error);
                 if was_healthy {
                     // Exiting at once would lose the error that `main` may be about to print.
-                    self.health.channel.finish_at_exit(|| Ending::Failed);
+                    self.channel.finish_at_exit(|| Ending::Failed);
                 }
             }
         }

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::agreement::{exchange, unanimous};
 use super::claim::Claim;
-use super::health::Health;
 use super::heap::{Capacity, Heap, MIN_ALIGN};
+use super::scratch::Scratch;
 use super::settings::{HEAP_SIZE, Limits, MAX_MEMORY};
 use super::{Runtime, TeamState, finalize, team_state};
 use crate::error::check;
@@ -86,16 +86,16 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
     let (.., id) = all[0];
 
     claim.keep();
-    let health = Health::new(channel, context.clone());
+    let channel = Arc::new(channel.on_gpu(&context, true)?);
     let id = (bootstrap == Bootstrap::UniqueId).then_some(id);
     let status = {
-        let _guard = health.channel.uninterruptible("nvshmemx_hostlib_init_attr");
+        let _guard = channel.uninterruptible("nvshmemx_hostlib_init_attr");
         start(library, job, id)
     };
     let outcome = status.as_ref().map(drop).map_err(Error::clone);
-    let started = exchange(&health.channel, "init status", outcome).and_then(|_| {
+    let started = exchange(&channel, "init status", outcome).and_then(|_| {
         let is_limited = status? == STATUS_LIMITED_MPG;
-        let scratch = allocate_scratch(library, &health.channel)?;
+        let scratch = allocate_scratch(library, &channel)?;
         let mut heap = Heap::new(capacity, scratch);
         heap.insert(scratch, MIN_ALIGN);
         let peer = library.nvshmem_ptr()?;
@@ -113,14 +113,14 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
             gpu_sharers,
             limits,
             is_mapped: ranks.iter().map(is_mapped).collect(),
-            predefined: predefined_teams(library, job, &health, scratch, is_limited)?,
-            health: health.clone(),
+            predefined: predefined_teams(library, job, &channel, scratch, is_limited)?,
+            channel: channel.clone(),
             split_teams: Mutex::default(),
             heap: Mutex::new(heap),
             registry: Mutex::default(),
             releases: Mutex::default(),
-            scratch,
-            scratch_order: Mutex::default(),
+            scratch: Scratch::new(scratch),
+            may_feed_other_gpus: false.into(),
         })
     });
     match &started {
@@ -134,7 +134,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
         Err(error) => {
             tracing::error!(%error, "NVSHMEM did not start");
             // The half-started library still uses the context.
-            std::mem::forget(health);
+            std::mem::forget(channel);
         }
     }
     started
@@ -199,7 +199,7 @@ fn capacity(limits: &Limits, options: &Options, context: &CudaContext) -> Result
         let problem = "the GPU has less memory free; choose a smaller heap";
         return Err(Error::setting(HEAP_SIZE, &limit.to_string(), problem));
     }
-    // The scratch word comes on top of what the user may allocate.
+    // The scratch words come on top of what the user may allocate.
     let limit = limit + MIN_ALIGN;
     Ok(Capacity {
         limit,
@@ -266,40 +266,41 @@ fn allocate_scratch(library: &Library, channel: &Channel) -> Result<u64> {
 fn predefined_teams(
     library: &Library,
     job: &Job,
-    health: &Arc<Health>,
+    channel: &Channel,
     scratch: u64,
     is_limited: bool,
 ) -> Result<Vec<Arc<TeamState>>> {
-    let order = Arc::default();
     let last = if is_limited {
         team_state::WORLD
     } else {
         team_state::SAME_MYPE_NODE
     };
-    let mut teams: Vec<Arc<TeamState>> = Vec::new();
-    for handle in team_state::WORLD..=last {
+    let mut teams: Vec<TeamState> = Vec::new();
+    for (handle, name) in (team_state::WORLD..=last).zip(["world", "shared", "node", "cross-node"])
+    {
         let (members, has_multicast) = match is_limited {
             true => ((0..job.size()).collect(), false),
             // SAFETY: the claim keeps other threads out, and predefined teams are always live.
             false => unsafe { team_state::describe(library, handle, scratch) }?,
         };
-        let channel = match teams.first() {
-            None => Some(job.open_channel("NVSHMEM world")?),
-            Some(world) => world.channel.split(&members)?,
-        };
+        let channel = channel.split_as("NVSHMEM world", &members, true)?;
         let channel = channel.ok_or(Error::Call {
             call: "nvshmem_team_n_pes",
             status: -1,
         })?;
-        health.watch(&channel);
-        let order = Arc::clone(&order);
-        teams.push(Arc::new(TeamState {
+        channel.set_name(name);
+        teams.push(TeamState {
             handle,
             members,
             channel,
-            order,
+            order: Mutex::default(),
+            broadcasts_by_node: false,
             has_multicast,
-        }));
+        });
     }
-    Ok(teams)
+    let on_node = teams
+        .get(team_state::NODE as usize)
+        .map(|node| node.members.len());
+    teams[0].broadcasts_by_node = on_node.is_some_and(|count| 1 < count && count < job.size());
+    Ok(teams.into_iter().map(Arc::new).collect())
 }

@@ -2,22 +2,26 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaContext, CudaStream};
-use gpucomm_bootstrap::backend::{self, Channel, Waited};
-use gpucomm_buffer::stream::Marker;
+use cudarc::driver::{CudaContext, CudaStream, result};
+use gpucomm_bootstrap::backend::{self, Channel, GpuChannel, Waited};
+use gpucomm_buffer::stream::bind;
 use nvshmem_sys::Library;
 use parking_lot::Mutex;
 
-use super::health::Health;
+use super::drain::{drain, drain_other_gpus};
 use super::heap::Heap;
 use super::registry::Registry;
 use super::release::Releases;
+use super::scratch::Scratch;
 use super::settings::Limits;
-use super::{Calls, Release, SplitTeam, StreamOrder, TeamState};
+use super::{Calls, Release, SplitTeam, TeamState};
 use crate::ffi::refuse_capture;
 use crate::{Error, Result};
+
+/// Stands for the waits and the kernels that belong to no team.
+pub(crate) const SIGNALS: Option<u32> = Some(0);
 
 #[derive(Debug)]
 pub(crate) struct Runtime {
@@ -27,7 +31,9 @@ pub(crate) struct Runtime {
     pub context: Arc<CudaContext>,
     /// The context's default stream, for work that belongs to no stream of the user's.
     pub stream: Arc<CudaStream>,
-    pub health: Arc<Health>,
+    /// Carries no operations, so it can serve init and finalize while the teams come and go. They
+    /// all fail together with it.
+    pub channel: Arc<GpuChannel>,
     pub my_pe: usize,
     pub n_pes: usize,
     /// Whether PEs share a GPU without MPS.
@@ -43,9 +49,9 @@ pub(crate) struct Runtime {
     pub heap: Mutex<Heap>,
     pub registry: Mutex<Registry>,
     pub releases: Mutex<Releases>,
-    /// A symmetric word through which single values travel, and the first block of the heap.
-    pub scratch: CUdeviceptr,
-    pub scratch_order: Mutex<StreamOrder>,
+    pub scratch: Scratch,
+    /// Whether cudarc may have copied symmetric memory to another GPU.
+    pub may_feed_other_gpus: AtomicBool,
 }
 
 impl Runtime {
@@ -57,8 +63,8 @@ impl Runtime {
     /// Checks that the job is healthy, and makes the context current.
     #[inline]
     pub fn bind(&self) -> Result<()> {
-        self.health.check()?;
-        Ok(self.context.bind_to_thread()?)
+        self.channel.check()?;
+        Ok(bind(&self.context)?)
     }
 
     /// Checks that an operation may be enqueued on `stream`, and makes the context current.
@@ -70,6 +76,23 @@ impl Runtime {
             return Err(Error::WrongDevice { stream, world });
         }
         refuse_capture(stream)
+    }
+
+    /// Lets `work` enqueue on `stream`, with the library locked. `waiter` is [`SIGNALS`] or a team's
+    /// number if the work can wait for other PEs.
+    #[inline(always)]
+    pub fn enqueue(
+        &self,
+        stream: &Arc<CudaStream>,
+        waiter: Option<u32>,
+        work: impl FnOnce(&mut Calls) -> Result<()>,
+    ) -> Result<()> {
+        let (gpu, mut calls) = (self.channel.gpu(), self.calls.lock());
+        gpu.before_launch(calls.track(gpu, stream), waiter);
+        work(&mut calls)?;
+        Ok(self
+            .channel
+            .after_launch(calls.track(gpu, stream), waiter)?)
     }
 
     /// Refuses what NVSHMEM answers with `exit` on a GPU shared without MPS.
@@ -99,26 +122,39 @@ impl Runtime {
     }
 
     /// Waits for the work that `stream` holds now, until the job fails or its deadline passes.
-    pub fn synchronize(&self, what: &'static str, stream: &CudaStream) -> Result<()> {
+    pub fn synchronize(&self, what: &'static str, stream: &Arc<CudaStream>) -> Result<()> {
         self.enter(stream)?;
-        // SAFETY: the stream is live, and `enter` has checked its context.
-        let marker = unsafe { Marker::new(&self.context, stream.cu_stream()) }?;
-        self.world().channel.wait(what, None, || {
-            self.health.check()?;
-            Ok(marker.is_reached()?.then_some(()))
-        })
+        let gpu = self.channel.gpu();
+        // SAFETY: the record keeps its own stream alive.
+        let end = gpu.mark(&*unsafe { gpu.stream(stream, stream.cu_stream()) })?;
+        self.world()
+            .channel
+            .wait(what, None, || Ok(end.is_reached()?.then_some(())))
     }
 
     /// Waits for all work on this PE's GPU, whoever enqueued it, and makes the releases that were
     /// waiting for that.
     pub fn drain(&self, channel: &Channel) -> Result<()> {
-        let _guard = channel.uninterruptible("waiting for the GPU's queued work");
         let due = self.take_releases();
-        self.quiet_unfinished()?;
-        self.context.synchronize()?;
+        if let Err(error) = self
+            .quiet_unfinished()
+            .and_then(|()| drain(&self.context, channel))
+        {
+            self.releases.lock().append(due);
+            return Err(error);
+        }
+        let _guard = channel.uninterruptible("a release");
         // SAFETY: `self` keeps the library running, and the GPU has drained since they were taken.
         unsafe { due.run(self.library, &self.calls) };
         Ok(())
+    }
+
+    /// Waits for the copies that other GPUs of this process may be making from symmetric memory.
+    pub fn drain_other_gpus(&self) -> Result<()> {
+        match self.may_feed_other_gpus.load(Ordering::Relaxed) {
+            true => drain_other_gpus(&self.context, &self.channel),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn take_releases(&self) -> Releases {
@@ -129,11 +165,19 @@ impl Runtime {
     /// after a failure, and without a long wait. A busy GPU leaves it to the next drain.
     pub(crate) fn release(&self, release: Release) {
         let due = Releases::from(release);
-        if backend::forked() || std::thread::panicking() || self.bind().is_err() {
+        if backend::forked()
+            || std::thread::panicking()
+            || !self.channel.is_healthy()
+            || bind(&self.context).is_err()
+        {
             return;
         }
         let context = self.context.clone();
-        let drain = move || context.synchronize().is_ok();
+        let drain = move || {
+            bind(&context)
+                .and_then(|()| result::ctx::synchronize())
+                .is_ok()
+        };
         let is_first = self.releases.lock().is_empty();
         if is_first
             && self.quiet_unfinished().is_ok()
@@ -149,7 +193,7 @@ impl Runtime {
 
     /// Makes the non-blocking transfers part of the GPU's queued work.
     pub fn quiet_unfinished(&self) -> Result<()> {
-        self.context.bind_to_thread()?;
+        bind(&self.context)?;
         let mut calls = self.calls.lock();
         match calls.unfinished {
             Some(_) => calls.quiet(self.library, &self.stream),
@@ -167,6 +211,6 @@ impl Runtime {
     /// Runs a step that the other PEs take too. They would wait for ever for a PE that gives up
     /// half way, so an error fails the job.
     pub fn in_step<T>(&self, step: impl FnOnce() -> Result<T>) -> Result<T> {
-        step().inspect_err(|error| self.health.channel.fail(&error.to_string()))
+        step().inspect_err(|error| self.channel.fail(&error.to_string()))
     }
 }

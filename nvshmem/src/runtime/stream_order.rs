@@ -1,51 +1,49 @@
-//! Keeps work in order when it moves between streams.
+//! Keeps a team's collectives in order when they move between streams.
 
 use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
-use gpucomm_buffer::stream::{is_same, on_any_thread, order};
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaStream, DriverError};
+use gpucomm_bootstrap::backend::{GpuUser, TrackedStream};
+use gpucomm_buffer::stream::is_same;
 
-use crate::Result;
-use crate::ffi::refuse_capture;
+use crate::{Error, Result};
 
-/// The stream that last used something which only one operation may use at a time, such as a
-/// team's synchronization counters.
+/// The stream that last used a team's synchronization counters, and the team that launched there.
 #[derive(Debug, Default)]
-pub(crate) struct StreamOrder(Option<Arc<CudaStream>>);
+pub(crate) struct StreamOrder(Option<(Arc<TrackedStream>, u32)>);
 
 impl StreamOrder {
-    /// Fails if entering would draw `stream` into a capture.
+    /// Makes `stream`, whose context is current, wait for that last use.
     #[inline]
-    pub fn check(&self, stream: &CudaStream) -> Result<()> {
-        match &self.0 {
-            Some(last) if !is_same(last.cu_stream(), stream.cu_stream()) => refuse_capture(last),
-            _ => Ok(()),
+    pub fn wait(&self, gpu: &GpuUser, stream: &CudaStream) -> Result<()> {
+        if let Some((last, team)) = &self.0
+            && !is_same(last.raw(), stream.cu_stream())
+            && let Some(end) = gpu.end_of_team(last, *team).map_err(explain)?
+        {
+            // SAFETY: the stream is borrowed, and its context is current.
+            unsafe { end.hold_back(stream.cu_stream()) }?;
         }
-    }
-
-    /// Forgets the last stream, whose use has finished.
-    pub fn clear(&mut self) {
-        self.0 = None;
-    }
-
-    /// Makes `stream` wait for all that the last stream holds. Both belong to the world's
-    /// context.
-    #[inline]
-    pub fn enter(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.check(stream)?;
-        match &self.0 {
-            Some(last) if is_same(last.cu_stream(), stream.cu_stream()) => return Ok(()),
-            // SAFETY: the `Arc`s keep both streams alive, and they share a context.
-            Some(last) => unsafe {
-                order(
-                    stream.context(),
-                    on_any_thread(last.cu_stream()),
-                    stream.cu_stream(),
-                )?;
-            },
-            None => {}
-        }
-        self.0 = Some(stream.clone());
         Ok(())
+    }
+
+    /// Notes that `team` has used the counters on `stream`.
+    #[inline]
+    pub fn set(&mut self, stream: &Arc<TrackedStream>, team: u32) {
+        if !self
+            .0
+            .as_ref()
+            .is_some_and(|last| Arc::ptr_eq(&last.0, stream) && last.1 == team)
+        {
+            self.0 = Some((stream.clone(), team));
+        }
+    }
+}
+
+#[cold]
+fn explain(error: DriverError) -> Error {
+    match error.0 {
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED => Error::Capturing,
+        _ => error.into(),
     }
 }

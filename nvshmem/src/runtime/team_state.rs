@@ -1,7 +1,7 @@
 //! The state of one team.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
 use gpucomm_bootstrap::backend::Channel;
 use nvshmem_sys::{Library, nvshmem_team_t};
@@ -24,9 +24,10 @@ pub(crate) struct TeamState {
     /// The world's number for each member.
     pub members: Box<[usize]>,
     pub channel: Channel,
-    /// Orders the team's collectives, on the host and on the GPU. The predefined teams and those
-    /// as large as the world share one, because NVSHMEM's algorithms for them share counters.
-    pub order: Arc<Mutex<StreamOrder>>,
+    /// Orders the team's collectives, on the host and on the GPU.
+    pub order: Mutex<StreamOrder>,
+    /// Whether NVSHMEM runs the team's broadcast on the node team and the cross-node team.
+    pub broadcasts_by_node: bool,
     /// Whether NVLink multicast serves the team.
     pub has_multicast: bool,
 }

@@ -126,7 +126,7 @@ impl World {
     #[doc(alias = "nvshmem_finalize", alias = "nvshmemx_hostlib_finalize")]
     pub fn finalize(self) -> Result<()> {
         if gpucomm_bootstrap::backend::forked() {
-            return self.runtime.health.check();
+            return Ok(self.runtime.channel.check()?);
         }
         let problem = "other handles are alive; drop all clones, buffers, teams and modules first";
         let runtime = Arc::into_inner(self.runtime);
@@ -193,11 +193,9 @@ impl World {
     /// ```
     #[doc(alias = "nvshmem_quiet", alias = "nvshmemx_quiet_on_stream")]
     pub fn quiet(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.runtime.enter(stream)?;
-        self.runtime
-            .calls
-            .lock()
-            .quiet(self.runtime.library, stream)
+        let runtime = &self.runtime;
+        runtime.enter(stream)?;
+        runtime.enqueue(stream, None, |calls| calls.quiet(runtime.library, stream))
     }
 
     /// Makes earlier puts on `stream` arrive before later ones.

@@ -10,6 +10,7 @@ use gpucomm_buffer::Element;
 use super::multicast;
 use crate::error::{check, check_disjoint, check_len, check_pe};
 use crate::ffi::{pointer, raw};
+use crate::runtime::Calls;
 use crate::{Error, Result, Symmetric, Team};
 
 /// NVSHMEM's kernels compute their offsets in an `int`.
@@ -236,15 +237,20 @@ impl Team {
         stream: &Arc<CudaStream>,
         call: impl FnOnce() -> i32,
     ) -> Result<()> {
-        self.state
-            .submit(self.runtime(), operation, stream, |calls| {
-                if operation.count == 0 {
-                    return Ok(());
-                }
-                // NVSHMEM does not wait for a member that is still using its destination.
-                self.state.enqueue_sync(self.runtime(), calls, stream)?;
-                check(operation.name, call())
-            })
+        let submit = |calls: &mut Calls| {
+            if operation.count == 0 {
+                return Ok(());
+            }
+            // NVSHMEM does not wait for a member that is still using its destination.
+            self.state.enqueue_sync(self.runtime(), calls, stream)?;
+            check(operation.name, call())
+        };
+        match operation.root {
+            Some(_) => self
+                .state
+                .submit_broadcast(self.runtime(), operation, stream, submit),
+            None => self.state.submit(self.runtime(), operation, stream, submit),
+        }
     }
 
     /// The length of each member's block of `src`.

@@ -89,6 +89,17 @@ impl Team {
             .position(|&member| member == self.members()[pe]))
     }
 
+    /// What errors call the team. The default is `world`, `shared`, `node` or `cross-node`, and for
+    /// a split team its parent's name with its members, as in `world[0,2]`.
+    pub fn name(&self) -> String {
+        self.state.channel.name()
+    }
+
+    /// Changes that name, for all handles of the team. Give the same on every member.
+    pub fn set_name(&self, name: &str) {
+        self.state.channel.set_name(name);
+    }
+
     /// The world that the team belongs to.
     pub fn world(&self) -> &World {
         &self.world
@@ -201,6 +212,7 @@ impl World {
 impl fmt::Debug for Team {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Team")
+            .field("name", &self.name())
             .field("my_pe", &self.my_pe())
             .field("members", &self.members())
             .finish_non_exhaustive()

@@ -3,9 +3,11 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::error::check;
 use crate::runtime::{SplitTeam, TeamState, team_state};
-use crate::{Error, Result, Team};
+use crate::{Error, Result, Team, Version};
 
 /// `size` members of a parent team, from `start` and `stride` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -182,14 +184,15 @@ impl Team {
             if part.members().any(|member| member == self.my_pe()) {
                 check(CALL, handle.min(0))?;
                 // SAFETY: the lock is held, the team is new, and the scratch word is symmetric.
-                let described =
-                    unsafe { team_state::describe(runtime.library, handle, runtime.scratch) }?;
+                let described = unsafe {
+                    team_state::describe(runtime.library, handle, runtime.scratch.address)
+                }?;
                 mine = Some((part, handle, described));
             }
         }
 
         let in_parent: Vec<usize> = mine.iter().flat_map(|(part, ..)| part.members()).collect();
-        let channel = parent.channel.split(&in_parent)?;
+        let channel = parent.channel.split_as("NVSHMEM team", &in_parent, true)?;
         let Some(((_, handle, (members, has_multicast)), channel)) = mine.zip(channel) else {
             return Ok(None);
         };
@@ -202,18 +205,16 @@ impl Team {
                 format!("this NVSHMEM made a team of {members:?}; split the world instead");
             return Err(Error::invalid(CALL, problem));
         }
-        runtime.health.watch(&channel);
-        let is_whole_world = members.len() == runtime.n_pes;
-        let order = if is_whole_world {
-            runtime.world().order.clone()
-        } else {
-            Arc::default()
-        };
+        // Since 3.4 a split team has node teams of its own.
+        let broadcasts_by_node = runtime.world().broadcasts_by_node
+            && members.len() == runtime.n_pes
+            && runtime.library.version() < Version::new(3, 4, 0);
         let team = Arc::new(TeamState {
             handle,
             members: members.clone(),
             channel,
-            order,
+            order: Mutex::default(),
+            broadcasts_by_node,
             has_multicast,
         });
         let state = Arc::downgrade(&team);

@@ -6,6 +6,7 @@ use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::backend::Operation;
 
 use crate::Result;
+use crate::runtime::team_state::{NODE, SAME_MYPE_NODE};
 use crate::runtime::{Calls, Runtime, TeamState};
 
 impl TeamState {
@@ -18,14 +19,51 @@ impl TeamState {
         stream: &Arc<CudaStream>,
         submit: impl FnOnce(&mut Calls) -> Result<()>,
     ) -> Result<()> {
-        runtime.enter(stream)?;
-        let mut order = self.order.lock();
-        order.check(stream)?;
-        self.channel.begin(operation)?;
-        runtime.in_step(|| {
-            order.enter(stream)?;
-            let _guard = self.channel.launching();
-            submit(&mut runtime.calls.lock())
-        })
+        submit_on([self], runtime, operation, stream, submit)
     }
+
+    /// As [`submit`](Self::submit), for a broadcast or a kernel that may run one. If NVSHMEM runs that
+    /// on the node team and the cross-node team, it counts as a collective of theirs too.
+    pub fn submit_broadcast(
+        &self,
+        runtime: &Runtime,
+        operation: Operation,
+        stream: &Arc<CudaStream>,
+        submit: impl FnOnce(&mut Calls) -> Result<()>,
+    ) -> Result<()> {
+        if !self.broadcasts_by_node {
+            return self.submit(runtime, operation, stream, submit);
+        }
+        let [node, across] = [NODE, SAME_MYPE_NODE].map(|team| &*runtime.predefined[team as usize]);
+        submit_on([self, node, across], runtime, operation, stream, submit)
+    }
+}
+
+/// The collective is the first team's, and uses the counters of all.
+#[inline(always)]
+fn submit_on<const N: usize>(
+    teams: [&TeamState; N],
+    runtime: &Runtime,
+    operation: Operation,
+    stream: &Arc<CudaStream>,
+    submit: impl FnOnce(&mut Calls) -> Result<()>,
+) -> Result<()> {
+    runtime.enter(stream)?;
+    let (gpu, number) = (runtime.channel.gpu(), teams[0].handle as u32 + 1);
+    let mut orders = teams.map(|team| team.order.lock());
+    orders
+        .iter()
+        .try_for_each(|order| order.wait(gpu, stream))?;
+    teams
+        .iter()
+        .try_for_each(|team| team.channel.begin(operation))?;
+    runtime.in_step(|| {
+        let _guard = teams[0].channel.launching();
+        runtime.enqueue(stream, Some(number), |calls| {
+            orders
+                .iter_mut()
+                .for_each(|order| order.set(calls.track(gpu, stream), number));
+            submit(calls)
+        })
+    })
 }

@@ -117,6 +117,20 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: Out<ContextId>, device: c_int) -
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxGetState(
+    device: c_int,
+    flags: Out<c_uint>,
+    is_active: Out<c_int>,
+) -> Status {
+    call("cuDevicePrimaryCtxGetState", || {
+        device::physical(device)?;
+        let is_it = |it: &Context| it.primary && it.device == device as usize && it.references > 0;
+        flags.set(0)?;
+        is_active.set(lock(&CONTEXTS).values().any(is_it).into())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Status {
     call("cuDevicePrimaryCtxRelease", || {
         release(|context| context.primary && context.device == device as usize)

@@ -35,6 +35,13 @@ impl BlockingCalls {
         self.calls.retain(|call| call.ticket != ticket);
     }
 
+    /// Whether a call that is no launch is in progress.
+    pub fn is_in_call(&self) -> bool {
+        self.calls
+            .iter()
+            .any(|call| Some(call.ticket) != self.launch.1)
+    }
+
     /// Keeps a clock for the launch that `launches` shows to be in progress.
     pub fn follow(&mut self, launches: u64, what: &'static str) {
         let (seen, ticket) = self.launch;

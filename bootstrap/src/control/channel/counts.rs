@@ -44,11 +44,13 @@ impl Counts {
 
     /// Numbers a collective. Fails if a member has left without issuing it.
     #[inline(always)]
-    pub fn collective(&mut self, operation: Operation) -> Result<u64, Failure> {
+    pub fn collective(&mut self, operation: Operation) -> Result<u64, Box<Failure>> {
         self.collectives += 1;
         self.remember(Step::Collective(self.collectives), operation);
         match self.ceiling {
-            Some((ceiling, rank)) if self.collectives > ceiling => Err(self.abandoned_by(rank)),
+            Some((ceiling, rank)) if self.collectives > ceiling => {
+                Err(self.abandoned_by(rank).into())
+            }
             _ => Ok(self.collectives),
         }
     }
@@ -62,23 +64,22 @@ impl Counts {
         index: usize,
         direction: Direction,
         count: impl FnOnce(&mut Traffic) -> T,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, Box<Failure>> {
         let counted = count(&mut self.traffic[index].1);
         let (peer, traffic) = self.traffic[index];
         self.remember(Step::Transfer(direction, peer), operation);
         match self.departed.get(&peer) {
             Some(gone) if traffic.exceeds(gone.progress.with(self.own_rank)) => {
-                Err(self.abandoned_by(peer))
+                Err(self.abandoned_by(peer).into())
             }
             _ => Ok(counted),
         }
     }
 
     /// Notes that a member has left. Fails if this rank has issued what it never matched.
-    pub fn depart(&mut self, rank: usize, departure: Departure) -> Result<(), Failure> {
-        let (ours, theirs) = (self.progress(), &departure.progress);
-        let is_unmatched = ours.collectives > theirs.collectives
-            || ours.with(rank).exceeds(theirs.with(self.own_rank));
+    pub fn depart(&mut self, rank: usize, departure: Departure) -> Result<(), Box<Failure>> {
+        let theirs = &departure.progress;
+        let is_unmatched = self.progress().is_ahead(self.own_rank, rank, theirs);
         if self
             .ceiling
             .is_none_or(|(ceiling, _)| theirs.collectives < ceiling)
@@ -87,8 +88,16 @@ impl Counts {
         }
         self.departed.insert(rank, departure);
         match is_unmatched {
-            true => Err(self.abandoned_by(rank)),
+            true => Err(self.abandoned_by(rank).into()),
             false => Ok(()),
+        }
+    }
+
+    /// Fails if the member at `index` has left, and so may have freed the memory that a put needs.
+    pub fn require_present(&self, index: usize) -> Result<(), Box<Failure>> {
+        match self.traffic[index] {
+            (peer, _) if self.departed.contains_key(&peer) => Err(self.abandoned_by(peer).into()),
+            _ => Ok(()),
         }
     }
 

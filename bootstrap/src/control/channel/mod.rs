@@ -5,4 +5,4 @@ mod counts;
 mod report;
 mod state;
 
-pub(crate) use state::{Callback, ChannelState, Reported, Teardown};
+pub(crate) use state::{ChannelState, GpuWork, Reported, Teardown};

@@ -17,6 +17,7 @@ impl ChannelState {
             out.push(ToHub::Open {
                 channel: self.id,
                 kind: self.kind.into(),
+                name: locked.name.clone(),
                 members: (!everyone).then(|| self.members.clone()),
                 departed: locked.counts.departed.keys().copied().collect(),
             });
@@ -41,12 +42,12 @@ impl ChannelState {
                     send(Update::Progress(progress));
                 }
             }
-            locked.outbox.drain(..).for_each(&mut send);
-            if let Some(failure) = failure
-                && !replace(&mut reported.failure, true)
-            {
-                send(Update::Fail(failure.clone()));
-            }
+        }
+        locked.outbox.drain(..).for_each(&mut send);
+        if let Some(failure) = failure.filter(|_| !is_closed)
+            && !replace(&mut reported.failure, true)
+        {
+            send(Update::Fail(failure.clone()));
         }
         if let Some((what, after)) = locked.overdue
             && (is_closed || failure.is_none())

@@ -6,6 +6,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64},
     },
+    thread::Thread,
     time::Duration,
 };
 
@@ -14,16 +15,17 @@ use serde_bytes::ByteBuf;
 
 use super::{blocking::BlockingCalls, counts::Counts};
 use crate::{
-    Error,
     control::{
-        Failure,
-        message::{Call, ChannelId, Departure, Progress, TooLarge, Update, VALUE_LIMIT},
+        Failure, Waiter,
+        failure::Cause,
+        message::{
+            Call, ChannelId, Departure, JOB_CHANNEL, Progress, TooLarge, Update, VALUE_LIMIT,
+        },
     },
     operation::Operation,
     process::Ending,
 };
 
-pub(crate) type Callback = Arc<dyn Fn(&Error) + Send + Sync>;
 pub(crate) type Teardown = Box<dyn FnOnce() -> Ending + Send>;
 
 pub(crate) struct ChannelState {
@@ -35,6 +37,7 @@ pub(crate) struct ChannelState {
     pub own_rank: usize,
     /// Whether the hub hears of this channel.
     pub attached: bool,
+    pub family: Arc<Family>,
     /// Set once, under the lock.
     pub failure: OnceLock<Failure>,
     /// Signals a finished exchange or a failure.
@@ -62,17 +65,42 @@ pub(crate) struct Locked {
     pub counts: Counts,
     pub blocking: BlockingCalls,
     pub exchanges: BTreeMap<u64, Exchange>,
-    pub callbacks: Vec<Callback>,
+    /// What messages call the channel.
+    pub name: String,
+    /// Present if operations on the channel run on a GPU.
+    pub gpu: Option<GpuWork>,
+    /// This rank has issued an operation that a departed member never matched.
+    pub has_lost_work: bool,
     /// A member that exited with the channel open, and the time since.
     pub undrained: Option<(usize, Duration)>,
     /// The user has been warned of a long wait for a signal.
     pub has_warned: bool,
+    /// The grace after a failure has run out.
+    pub is_stuck: bool,
     /// A wait that has reached its deadline.
     pub overdue: Option<(&'static str, Duration)>,
     pub closing: Closing,
     /// What to send the hub besides, and need not be repeated to its successor.
     pub outbox: Vec<Update>,
     pub reported: Reported,
+}
+
+/// Channels that fail together, such as the teams of one world.
+#[derive(Default)]
+pub(crate) struct Family {
+    /// Whether a call on one of them has given the program the error.
+    pub is_told: AtomicBool,
+}
+
+/// What the control loop knows of a channel's work on the GPU.
+pub(crate) struct GpuWork {
+    /// The thread that watches the GPU.
+    pub monitor: Thread,
+    /// If the channel has failed, the time for which that may have held work of which the program
+    /// has not been told. `None` once the monitor has found that it does not.
+    pub untold_for: Option<Duration>,
+    /// Whether held work only waits for the other ranks to agree to its release.
+    pub awaits_release: bool,
 }
 
 /// How far this rank has come in leaving the channel.
@@ -96,6 +124,7 @@ impl ChannelState {
     pub fn new(
         id: ChannelId,
         kind: &'static str,
+        name: String,
         members: Vec<usize>,
         own_rank: usize,
         attached: bool,
@@ -104,9 +133,12 @@ impl ChannelState {
             counts: Counts::new(kind, &members, own_rank),
             blocking: BlockingCalls::default(),
             exchanges: BTreeMap::new(),
-            callbacks: Vec::new(),
+            name,
+            gpu: None,
+            has_lost_work: false,
             undrained: None,
             has_warned: false,
+            is_stuck: false,
             overdue: None,
             closing: Closing::default(),
             outbox: Vec::new(),
@@ -118,6 +150,7 @@ impl ChannelState {
             members,
             own_rank,
             attached,
+            family: Arc::default(),
             failure: OnceLock::new(),
             changed: Condvar::new(),
             launches: AtomicU64::new(0),
@@ -131,8 +164,35 @@ impl ChannelState {
         self.locked.lock()
     }
 
+    /// The failure, with this rank's wait on this channel as the first step of its chain.
+    pub fn failure_as_seen_here(&self) -> Option<Failure> {
+        let failure = self.failure.get()?;
+        // A timeout or a mismatch that began here reads the same on every member.
+        let is_plain = failure.chain.is_empty() && !matches!(failure.cause, Cause::Rank { .. });
+        Some(if is_plain || self.id == JOB_CHANNEL {
+            failure.clone()
+        } else {
+            self.passed_on(failure)
+        })
+    }
+
+    /// `failure` for the channels that this rank's wait on this one holds up.
+    pub fn passed_on(&self, failure: &Failure) -> Failure {
+        let (rank, channel) = (self.own_rank, self.lock().name.clone());
+        failure.seen_by(Waiter { rank, channel }, &self.members)
+    }
+
+    /// Whether a failure may hold GPU work of which the program has not been told.
+    pub fn is_untold(&self, locked: &Locked) -> bool {
+        self.failure.get().is_some()
+            && locked
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.untold_for.is_some())
+    }
+
     /// Numbers a collective that goes through the hub.
-    pub fn contribute(&self, operation: Operation, value: &[u8]) -> Result<u64, Failure> {
+    pub fn contribute(&self, operation: Operation, value: &[u8]) -> Result<u64, Box<Failure>> {
         let value = match value.len() {
             ..=VALUE_LIMIT => Ok(ByteBuf::from(value)),
             bytes => Err(TooLarge {
@@ -156,11 +216,14 @@ impl ChannelState {
     }
 
     /// Notes that a member has left. Fails if this rank has issued what it never matched.
-    pub fn depart(&self, rank: usize, departure: Departure) -> Result<(), Failure> {
+    pub fn depart(&self, rank: usize, departure: Departure) -> Result<(), Box<Failure>> {
         let mut locked = self.lock();
         if !departure.drained {
             locked.undrained.get_or_insert((rank, Duration::ZERO));
         }
-        locked.counts.depart(rank, departure)
+        let departed = locked.counts.depart(rank, departure);
+        // After a failure a rank that is gone counts as having matched nothing.
+        locked.has_lost_work |= departed.is_err() && self.failure.get().is_none();
+        departed
     }
 }

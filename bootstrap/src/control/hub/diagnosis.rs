@@ -9,7 +9,8 @@ use std::{
 use crate::{
     control::{
         Failure,
-        message::{Call, Progress, Record, Step},
+        failure::Cause,
+        message::{Call, Progress, Record, STAYS_HELD, Step},
     },
     ranks::{Ranks, by_majority},
 };
@@ -62,11 +63,14 @@ pub(super) fn mismatch<'a>(
         false => Ranks(majority).to_string(),
     };
     let _ = write!(detail, "{others} {}", contrast(usual, odd[0].0));
-    Some(Failure::Mismatch {
-        operation,
-        rank,
-        detail,
-    })
+    Some(
+        Cause::Mismatch {
+            operation,
+            rank,
+            detail,
+        }
+        .into(),
+    )
 }
 
 /// Describes `call` with only as much detail as tells it from `other`.
@@ -108,20 +112,19 @@ pub(super) fn behind(views: &MemberViews) -> Vec<usize> {
 }
 
 /// Explains a missed deadline, once the members have had the time to send their histories.
-pub(super) fn timeout(kind: &str, what: String, after: Duration, views: &MemberViews) -> Failure {
-    let table = last_operations(kind, views);
-    if let Some(Failure::Mismatch {
-        operation,
-        rank,
-        detail,
-    }) = first_disagreement(views)
-    {
-        let detail = format!("{detail}; {what} timed out after {after:.1?}{table}");
-        return Failure::Mismatch {
-            operation,
-            rank,
-            detail,
-        };
+pub(super) fn timeout(
+    kind: &str,
+    name: &str,
+    what: String,
+    after: Duration,
+    views: &MemberViews,
+) -> Failure {
+    let history = last_operations(kind, views);
+    if let Some(mut failure) = first_disagreement(views) {
+        if let Cause::Mismatch { detail, .. } = &mut failure.cause {
+            let _ = write!(detail, "; {what} timed out after {after:.1?}{history}");
+        }
+        return failure;
     }
     let silent = views
         .iter()
@@ -129,7 +132,7 @@ pub(super) fn timeout(kind: &str, what: String, after: Duration, views: &MemberV
     let silent: Vec<_> = silent.map(|(&rank, _)| rank).collect();
     let (behind, verdict) = match (silent, behind(views)) {
         (silent, _) if !silent.is_empty() => {
-            let verdict = format!("no answer from {}", Ranks(&silent));
+            let verdict = format!("no answer from {}{STAYS_HELD}", Ranks(&silent));
             (silent, verdict)
         }
         (_, late) if late.is_empty() && views.values().any(|view| view.left) => {
@@ -140,25 +143,33 @@ pub(super) fn timeout(kind: &str, what: String, after: Duration, views: &MemberV
         }
         (_, late) => {
             let verdict = match late.as_slice() {
-                [] => "no rank is behind, so a GPU or the network is slow or stuck".into(),
-                [rank] => format!("rank {rank} is behind"),
+                [] => format!(
+                    "no rank is behind on `{name}`. Either a rank has skipped work that is not counted, \
+                     such as a kernel or a replay of a framework's own graph, or a GPU or the \
+                     network is slow or stuck"
+                ),
+                [rank] => format!("rank {rank} is behind on `{name}`"),
                 [rank, rest @ ..] => {
                     let mut rest = rest.to_vec();
                     rest.sort_unstable();
-                    format!("rank {rank} is behind, and also {}", Ranks(&rest))
+                    format!(
+                        "rank {rank} is behind on `{name}`, and also {}",
+                        Ranks(&rest)
+                    )
                 }
             };
             (late, verdict)
         }
     };
-    let hint = mutual_wait(&behind, views).unwrap_or_default();
-    let report = format!("{verdict}{hint} (GPUCOMM_TIMEOUT sets the deadline){table}");
-    Failure::Timeout {
+    let verdict = verdict + &mutual_wait(&behind, views).unwrap_or_default();
+    Cause::Timeout {
         what,
         after,
         behind,
-        report,
+        verdict,
+        history,
     }
+    .into()
 }
 
 /// The rank that is behind may be stuck in something that nobody counts, as a wait for a signal is.

@@ -1,6 +1,8 @@
 //! The hub: the part of one rank that serves all others. Nothing here does I/O.
 
+mod blame;
 mod diagnosis;
+mod release;
 mod server;
 mod view;
 

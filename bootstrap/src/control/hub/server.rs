@@ -5,9 +5,14 @@ use std::{
     time::Duration,
 };
 
-use super::view::ChannelView;
+use super::{
+    blame::{self, Waiters},
+    release::Releases,
+    view::ChannelView,
+};
 use crate::control::{
     Failure,
+    failure::Cause,
     message::{ChannelId, JOB_CHANNEL, ToHub, ToMember, Update},
 };
 
@@ -20,6 +25,9 @@ pub(crate) struct Hub {
     living: BTreeSet<usize>,
     views: HashMap<ChannelId, ChannelView>,
     failed: bool,
+    /// The ranks that were given up because they fell silent. They may still be running.
+    silent: BTreeSet<usize>,
+    releases: Releases,
     regrouping: Option<Regrouping>,
     /// Messages to deliver, each with its audience.
     pub outbox: VecDeque<(Vec<usize>, ToMember)>,
@@ -38,6 +46,8 @@ impl Hub {
         Self {
             size,
             timeout,
+            silent: BTreeSet::new(),
+            releases: Releases::new(living.clone()),
             living,
             views: HashMap::new(),
             failed: false,
@@ -55,6 +65,7 @@ impl Hub {
             ToHub::Open {
                 channel,
                 kind,
+                name,
                 members,
                 departed,
             } => {
@@ -62,7 +73,7 @@ impl Hub {
                     let members = members.unwrap_or_else(|| (0..self.size).collect());
                     let gone = members.iter().filter(|rank| !self.living.contains(rank));
                     let gone: Vec<_> = gone.copied().collect();
-                    let mut view = ChannelView::new(channel, kind, members);
+                    let mut view = ChannelView::new(channel, kind, name, members);
                     gone.into_iter().for_each(|rank| view.remove(rank));
                     view
                 });
@@ -71,22 +82,23 @@ impl Hub {
             ToHub::About(channel, update) => {
                 let Some(view) = self.views.get_mut(&channel) else {
                     if let Update::Overdue { what, after } = update {
-                        let report = "every rank has left, so the library itself is stuck".into();
-                        let failure = Failure::Timeout {
+                        let verdict = "every rank has left, so the library itself is stuck".into();
+                        let (behind, history) = Default::default();
+                        let cause = Cause::Timeout {
                             what,
                             after,
-                            behind: Vec::new(),
-                            report,
+                            behind,
+                            verdict,
+                            history,
                         };
-                        self.outbox
-                            .push_back((vec![rank], ToMember::Failed(Some(channel), failure)));
+                        self.send(vec![rank], ToMember::Failed(channel, cause.into()));
                     }
                     return;
                 };
                 if let Some(message) = view.handle(rank, update) {
-                    self.outbox.push_back((view.audience(&message), message));
+                    self.announce(channel, message);
                 }
-                if view.is_empty() {
+                if self.views[&channel].is_empty() {
                     self.views.remove(&channel);
                 }
             }
@@ -101,40 +113,93 @@ impl Hub {
                 regrouping.suspects.extend(suspects);
                 regrouping.excluded.extend(excluded);
             }
-            ToHub::Goodbye => self.remove(rank),
+            ToHub::Acknowledge(count) => self.releases.acknowledge(rank, count),
+            ToHub::AskRelease(request) => self.releases.ask(rank, request),
+            ToHub::Goodbye => {
+                self.remove(rank);
+                self.releases.excuse(rank);
+            }
         }
-        self.regroup();
+        self.conclude();
     }
 
-    /// A rank has vanished without a goodbye.
+    /// A rank's connection has closed without a goodbye.
     pub fn lose(&mut self, rank: usize, reason: &str) {
+        self.give_up_on(rank, reason);
+        self.releases.excuse(rank);
+        self.conclude();
+    }
+
+    /// A rank has not been heard for too long.
+    pub fn give_up_on(&mut self, rank: usize, reason: &str) {
         if self.living.contains(&rank) {
             self.fail(Failure::rank(rank, reason));
             self.remove(rank);
-            self.regroup();
+            self.silent.insert(rank);
+            self.conclude();
         }
     }
 
     pub fn tick(&mut self, elapsed: Duration) {
-        for view in self.views.values_mut().filter(|_| !self.failed) {
-            if let Some(message) = view.tick(elapsed, self.timeout) {
-                self.outbox.push_back((view.audience(&message), message));
-            }
+        let views = self.views.iter_mut().filter(|_| !self.failed);
+        let news = views.filter_map(|(&id, view)| Some((id, view.tick(elapsed, self.timeout)?)));
+        for (channel, message) in news.collect::<Vec<_>>() {
+            self.announce(channel, message);
         }
         if let Some(regrouping) = &mut self.regrouping {
             regrouping.age += elapsed;
         }
+        self.conclude();
+    }
+
+    /// Answers the questions that were waiting for other ranks.
+    fn conclude(&mut self) {
         self.regroup();
+        for (rank, request) in self.releases.grant() {
+            self.send(vec![rank], ToMember::Release(request));
+        }
+    }
+
+    /// Sends the members of a channel what its view has concluded.
+    fn announce(&mut self, channel: ChannelId, mut message: ToMember) {
+        let view = &self.views[&channel];
+        // A failure that a member has reported comes with its origin.
+        if let ToMember::Failed(_, failure @ Failure { origin: None, .. }) = &mut message {
+            blame::trace_timeout(failure, view, &self.views);
+            failure.origin = Some(channel);
+        }
+        self.send(view.audience(&message), message);
+    }
+
+    fn send(&mut self, audience: Vec<usize>, message: ToMember) {
+        if matches!(message, ToMember::Failed(..) | ToMember::JobFailed(..)) {
+            let living = audience.iter().filter(|rank| self.living.contains(rank));
+            living.for_each(|&rank| self.releases.note_failure_sent(rank));
+        }
+        self.outbox.push_back((audience, message));
     }
 
     fn broadcast(&mut self, message: ToMember) {
-        self.outbox
-            .push_back((self.living.iter().copied().collect(), message));
+        self.send(self.living.iter().copied().collect(), message);
     }
 
     fn fail(&mut self, failure: Failure) {
-        if !std::mem::replace(&mut self.failed, true) {
-            self.broadcast(ToMember::Failed(None, failure));
+        if std::mem::replace(&mut self.failed, true) {
+            return;
+        }
+        let waiters = failure.culprit().map(|rank| Waiters::of(rank, &self.views));
+        let mut chains = BTreeMap::<usize, Vec<_>>::new();
+        for (&id, view) in &self.views {
+            let chain = waiters.as_ref().map(|it| it.chain_to(view));
+            if let Some(chain) = chain.filter(|chain| !chain.is_empty()) {
+                for &rank in view.views.keys() {
+                    chains.entry(rank).or_default().push((id, chain.clone()));
+                }
+            }
+        }
+        for rank in self.living.clone() {
+            let chains = chains.remove(&rank).unwrap_or_default();
+            self.send(vec![rank], ToMember::JobFailed(failure.clone(), chains));
         }
     }
 
@@ -170,6 +235,9 @@ impl Hub {
         self.regrouping = None;
         if let Some(&port) = ports.first() {
             self.broadcast(ToMember::Regrouped { ranks, port });
+            self.silent
+                .iter()
+                .for_each(|&rank| self.releases.excuse(rank));
         }
     }
 }

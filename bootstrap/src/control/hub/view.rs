@@ -11,6 +11,7 @@ use super::diagnosis::{self, MemberView, MemberViews};
 use crate::{
     control::{
         Failure,
+        failure::Cause,
         message::{Call, ChannelId, INQUIRY, TOTAL_LIMIT, ToMember, TooLarge, Update},
     },
     operation::Direction,
@@ -21,8 +22,9 @@ type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
 pub(super) struct ChannelView {
     id: ChannelId,
     kind: String,
+    pub name: String,
     members: Vec<usize>,
-    views: MemberViews,
+    pub views: MemberViews,
     present: usize,
     /// For each member that is behind, how long it has stood still.
     stalled: HashMap<usize, Duration>,
@@ -46,7 +48,7 @@ enum Question {
 }
 
 impl ChannelView {
-    pub fn new(id: ChannelId, kind: String, members: Vec<usize>) -> Self {
+    pub fn new(id: ChannelId, kind: String, name: String, members: Vec<usize>) -> Self {
         let views: MemberViews = members
             .iter()
             .map(|&rank| (rank, MemberView::default()))
@@ -54,6 +56,7 @@ impl ChannelView {
         Self {
             id,
             kind,
+            name,
             members,
             present: views.len(),
             views,
@@ -79,6 +82,28 @@ impl ChannelView {
         self.members.iter().copied().filter(concerns).collect()
     }
 
+    /// The members that have yet to match another's operation.
+    pub fn behind(&self) -> impl Iterator<Item = usize> {
+        diagnosis::behind(&self.views).into_iter()
+    }
+
+    /// Whether `rank` has issued what another member has yet to match.
+    pub fn is_ahead(&self, rank: usize) -> bool {
+        let ours = self.views.get(&rank).filter(|view| !view.left);
+        ours.is_some_and(|ours| {
+            self.views
+                .iter()
+                .any(|(&peer, theirs)| ours.progress.is_ahead(rank, peer, &theirs.progress))
+        })
+    }
+
+    /// Whether `rank` has not answered the last inquiry.
+    pub fn is_silent(&self, rank: usize) -> bool {
+        self.views
+            .get(&rank)
+            .is_some_and(|view| !view.left && view.history.is_none())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.present == 0
     }
@@ -102,6 +127,10 @@ impl ChannelView {
                     rank,
                     departure,
                 })
+            }
+            Update::Rename(name) => {
+                self.name = name;
+                None
             }
             _ if self.failed => None,
             Update::Contribute {
@@ -242,11 +271,11 @@ impl ChannelView {
         };
         let detail = format!("rank {from} called {send}, rank {to} {receive}");
         let detail = format!("{detail} (counting the transfers from one to the other)");
-        self.fail(Failure::Mismatch {
+        self.fail(Failure::from(Cause::Mismatch {
             operation: index,
             rank: from.max(to),
             detail,
-        })
+        }))
     }
 
     fn inquire(&mut self, question: Question) -> Option<ToMember> {
@@ -263,7 +292,7 @@ impl ChannelView {
     fn conclude(&mut self) -> Option<ToMember> {
         let failure = match self.inquiry.take()?.question {
             Question::Overdue { what, after } => {
-                diagnosis::timeout(&self.kind, what, after, &self.views)
+                diagnosis::timeout(&self.kind, &self.name, what, after, &self.views)
             }
             Question::Skipped(number) => {
                 let gathering = self.gatherings.get(&number)?;
@@ -293,6 +322,6 @@ impl ChannelView {
         self.failed = true;
         self.gatherings.clear();
         self.transfers.clear();
-        Some(ToMember::Failed(Some(self.id), failure))
+        Some(ToMember::Failed(self.id, failure))
     }
 }

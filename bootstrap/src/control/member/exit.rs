@@ -1,9 +1,6 @@
 //! What a process that exits owes to its jobs: the teardowns that it has put off, and a goodbye.
 
-use std::{
-    sync::{Arc, Once, Weak},
-    thread,
-};
+use std::sync::{Arc, Once, Weak};
 
 use parking_lot::Mutex;
 
@@ -59,17 +56,11 @@ fn leave_jobs() {
 }
 
 fn wind_up(status: i32) -> Ending {
-    if deferred().next().is_none() {
-        return Ending::Clean;
-    }
-    // This thread's thread-locals are gone, and tracing's subscribers panic without theirs.
-    let thread = thread::Builder::new().spawn(move || match status {
+    match status {
+        _ if deferred().next().is_none() => Ending::Clean,
         0 => finish_teardowns(),
         _ => fail_jobs(status),
-    });
-    thread.map_or(Ending::Failed, |thread| {
-        thread.join().unwrap_or(Ending::Failed)
-    })
+    }
 }
 
 fn fail_jobs(status: i32) -> Ending {

@@ -1,16 +1,19 @@
 //! Failing one channel, or the whole job.
 
-use std::{mem, thread, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::Member;
 use crate::{
     Error,
-    control::{
-        Failure,
-        channel::{Callback, ChannelState},
-    },
+    control::{ChannelId, Failure, Waiter, channel::ChannelState, message::JOB_CHANNEL},
     process,
 };
+
+/// A rank that gives up this long after dropping a failed channel has a reason of its own.
+pub(super) const RECOVERY: Duration = Duration::from_secs(5);
 
 impl Member {
     /// The ranks have agreed on a new channel, so they have got over any earlier failure.
@@ -22,19 +25,32 @@ impl Member {
         }
     }
 
-    /// Fails one channel, unless it has failed before, and gives the error that it now has.
+    /// Fails one channel and its family, unless it has failed before.
     #[cold]
-    pub fn fail_channel(&self, channel: &ChannelState, failure: Failure) -> Error {
-        self.record_failure(channel, &failure, true);
+    pub fn fail_channel(&self, channel: &ChannelState, failure: Failure, announce: bool) {
+        let failure = failure.began_on(channel.id);
+        self.record_failure(channel, &failure, announce);
+        for other in self.channels() {
+            if Arc::ptr_eq(&other.family, &channel.family) {
+                self.record_failure(&other, &failure, announce);
+            }
+        }
         self.wake();
-        channel.failure.get().cloned().unwrap_or(failure).into()
     }
 
-    /// Fails every channel, on all ranks.
-    pub fn fail_job(&self, failure: Failure) {
-        let failure = self.state().failure.get_or_insert(failure).clone();
+    /// Fails every channel, on all ranks. Some come with the chain by which they are held up.
+    pub fn fail_job(&self, failure: Failure, chains: &[(ChannelId, Vec<Waiter>)]) {
+        let failure = self
+            .state()
+            .failure
+            .get_or_insert(failure.began_on(JOB_CHANNEL))
+            .clone();
         for channel in self.channels() {
             channel.lock().reported.failure = true;
+            let mut failure = failure.clone();
+            if let Some((_, chain)) = chains.iter().find(|(id, _)| *id == channel.id) {
+                failure.chain.clone_from(chain);
+            }
             self.record_failure(&channel, &failure, true);
         }
         self.changed.notify_all();
@@ -45,18 +61,31 @@ impl Member {
     /// failure, as with an `unwrap`, the others hear of that one.
     pub fn give_up(&self, failure: Failure) {
         let cause = self.state().cause.clone();
-        self.fail_job(cause.unwrap_or(failure));
+        self.fail_job(cause.unwrap_or(failure), &[]);
     }
 
-    pub fn record_failure(&self, channel: &ChannelState, failure: &Failure, announce: bool) {
-        let error = Error::from(failure.clone());
+    /// The failure that this rank has only just met, and so is probably reacting to.
+    pub fn recent_cause(&self) -> Option<Failure> {
+        let state = self.state();
+        state
+            .cause
+            .clone()
+            .filter(|_| state.failed_at.is_some_and(|at| at.elapsed() < RECOVERY))
+    }
+
+    fn record_failure(&self, channel: &ChannelState, failure: &Failure, announce: bool) {
         let mut state = self.state();
-        let mut locked = channel.lock();
+        let locked = channel.lock();
         if locked.closing.is_dropped || channel.failure.get().is_some() {
             return;
         }
         let first = state.cause.is_none();
-        state.cause.get_or_insert_with(|| failure.clone());
+        // Passing it on later is a new incident, of which nobody has been told.
+        state.cause.get_or_insert_with(|| Failure {
+            origin: None,
+            ..failure.clone()
+        });
+        state.failed_at = Some(Instant::now());
         state.recovered_for = Duration::ZERO;
         state.suspects.extend(failure.suspects());
         let witnesses = channel.members.iter().filter(|&&rank| {
@@ -65,43 +94,18 @@ impl Member {
                 && !locked.counts.departed.contains_key(&rank)
         });
         let speaker = channel.attached && witnesses.min() == Some(&self.rank);
-        channel.failure.get_or_init(|| failure.clone());
-        let callbacks = mem::take(&mut locked.callbacks);
-        drop((locked, state));
-
+        // Before any thread can see the failure, so that an exit waits for the message.
         if first && announce {
             // A launcher may end this process before the user's code has seen the error.
-            if speaker && !tracing::enabled!(tracing::Level::ERROR) {
-                process::tell_user(self.rank, &error);
-            }
-            tracing::error!(
-                rank = self.rank,
-                channel = channel.kind,
-                culprit = error.culprit(),
-                "{error}"
-            );
+            let (rank, channel, error) =
+                (self.rank, locked.name.clone(), Error::from(failure.clone()));
+            process::report(rank, speaker.then(|| error.to_string()), move || {
+                tracing::error!(rank, channel, culprit = error.culprit(), "{error}");
+                tracing::enabled!(tracing::Level::ERROR)
+            });
         }
+        channel.failure.get_or_init(|| failure.clone());
+        locked.gpu.as_ref().inspect(|gpu| gpu.monitor.unpark());
         channel.changed.notify_all();
-        callbacks
-            .into_iter()
-            .for_each(|callback| run_callback(callback, error.clone()));
-    }
-
-    pub fn on_failure(&self, channel: &ChannelState, callback: Callback) {
-        let mut locked = channel.lock();
-        match channel.failure.get() {
-            Some(failure) => run_callback(callback, failure.clone().into()),
-            None => locked.callbacks.push(callback),
-        }
-    }
-}
-
-/// Callbacks may block, so each gets a thread.
-fn run_callback(callback: Callback, error: Error) {
-    let spawned = thread::Builder::new()
-        .name("gpucomm-abort".into())
-        .spawn(move || callback(&error));
-    if let Err(error) = spawned {
-        tracing::error!("cannot start the thread that aborts a failed communicator: {error}");
     }
 }

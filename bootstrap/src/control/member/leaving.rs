@@ -1,6 +1,6 @@
 //! This rank's departure from a channel, and from the job.
 
-use std::{mem, time::Duration};
+use std::time::Duration;
 
 use super::Member;
 use crate::control::{
@@ -27,22 +27,20 @@ impl Member {
 
     /// Stops listening to a closed channel. It is kept until the hub has heard of the closing.
     pub fn forget(&self, channel: &ChannelState) {
-        let mut locked = channel.lock();
-        locked.closing.is_dropped = true;
-        let callbacks = mem::take(&mut locked.callbacks);
-        drop(locked);
-        // These may free GPU memory, which an exit waits for as long as the teardown is there.
-        drop(callbacks);
+        channel.lock().closing.is_dropped = true;
         let teardown = channel.lock().closing.teardown.take();
         drop(teardown);
         self.prune();
     }
 
-    pub(super) fn prune(&self) {
+    pub fn prune(&self) {
         self.state().channels.retain(|channel| {
             let locked = channel.lock();
             let is_unheard = channel.attached && !locked.closing.was_heard;
-            !locked.closing.is_dropped || is_unheard || locked.closing.teardown.is_some()
+            !locked.closing.is_dropped
+                || is_unheard
+                || locked.closing.teardown.is_some()
+                || locked.gpu.is_some()
         });
     }
 

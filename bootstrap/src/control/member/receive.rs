@@ -12,7 +12,15 @@ impl Member {
     /// Adds a channel, and acts on the news that came for it before.
     pub fn open(&self, channel: ChannelState) -> Arc<ChannelState> {
         let mut state = self.state();
-        if let Some(failure) = &state.failure {
+        let relative = state
+            .channels
+            .iter()
+            .find(|it| Arc::ptr_eq(&it.family, &channel.family));
+        if let Some(failure) = state
+            .failure
+            .as_ref()
+            .or(relative.and_then(|it| it.failure.get()))
+        {
             channel.failure.get_or_init(|| failure.clone());
         }
         let mut early = state.early.remove(&channel.id).unwrap_or_default();
@@ -28,13 +36,20 @@ impl Member {
         state.channels.push(Arc::clone(&channel));
         let gone = state.gone.clone();
         drop(state);
-        early.into_iter().for_each(|message| self.receive(message));
+        early.into_iter().for_each(|message| self.act_on(message));
         gone.into_iter()
             .for_each(|rank| self.write_off(&channel, rank));
         channel
     }
 
+    /// Takes a message from the hub.
     pub fn receive(&self, message: ToMember) {
+        let is_failure = matches!(message, ToMember::Failed(..) | ToMember::JobFailed(..));
+        self.act_on(message);
+        self.state().releases.failures_heard += u64::from(is_failure);
+    }
+
+    fn act_on(&self, message: ToMember) {
         let mut state = self.state();
         let id = message.channel();
         let channel = state
@@ -69,12 +84,13 @@ impl Member {
             }
             (ToMember::Failed(_, failure), Some(channel)) => {
                 channel.lock().reported.failure = true;
-                self.record_failure(&channel, &failure, true);
+                self.fail_channel(&channel, failure, true);
             }
-            (ToMember::Failed(_, failure), None) => {
+            (ToMember::JobFailed(failure, chains), _) => {
                 self.state().reported.failure = true;
-                self.fail_job(failure);
+                self.fail_job(failure, &chains);
             }
+            (ToMember::Release(request), _) => self.state().releases.granted = request,
             (ToMember::Left { rank, .. }, Some(channel)) if rank == self.rank => {
                 channel.lock().closing.was_heard = true;
                 self.prune();
@@ -126,7 +142,7 @@ impl Member {
 
     fn record_departure(&self, channel: &ChannelState, rank: usize, departure: Departure) {
         if let Err(failure) = channel.depart(rank, departure) {
-            self.record_failure(channel, &failure, true);
+            self.fail_channel(channel, *failure, true);
         }
     }
 }

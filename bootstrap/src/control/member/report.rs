@@ -2,8 +2,15 @@
 
 use std::{mem, time::Duration};
 
-use super::{Member, state::ReportedOfJob};
-use crate::control::{Failure, channel::Reported, message::ToHub};
+use super::{
+    Member,
+    state::{Releases, ReportedOfJob},
+};
+use crate::control::{
+    Failure,
+    channel::{ChannelState, Reported},
+    message::{ToHub, Update},
+};
 
 /// How long the rank at fault stays, so that the others can report it before a launcher sees its
 /// exit and ends them.
@@ -19,8 +26,28 @@ impl Member {
         {
             out.push(ToHub::Fail(failure.clone()));
         }
-        for channel in state.channels.iter().filter(|channel| channel.attached) {
+        // Asked first, since the failures that the monitor adds must precede the acknowledgement.
+        let is_untold = state.channels.iter().any(|it| it.is_untold(&it.lock()));
+        // The latest first, so that a departure precedes a later exchange of the job's.
+        for channel in state
+            .channels
+            .iter()
+            .rev()
+            .filter(|channel| channel.attached)
+        {
             channel.report(self.size, with_progress, &mut out);
+        }
+        let Releases {
+            failures_heard,
+            asked,
+            granted,
+        } = state.releases;
+        if !is_untold && state.reported.acknowledged.replace(failures_heard) != Some(failures_heard)
+        {
+            out.push(ToHub::Acknowledge(failures_heard));
+        }
+        if asked > granted && mem::replace(&mut state.reported.request, asked) != asked {
+            out.push(ToHub::AskRelease(asked));
         }
         if let Some(port) = state.regrouping
             && !mem::replace(&mut state.reported.regrouping, true)
@@ -45,6 +72,17 @@ impl Member {
         out
     }
 
+    /// Asks to release the work of a failed channel. Gives the number that the hub will grant.
+    pub fn ask_release(&self, channel: &ChannelState) -> u64 {
+        let mut state = self.state();
+        // The other members must hear of the failure from the hub, which then waits for them.
+        let failure = channel.failure.get().filter(|_| channel.attached).cloned();
+        channel.lock().outbox.extend(failure.map(Update::Fail));
+        state.releases.asked += 1;
+        self.wake();
+        state.releases.asked
+    }
+
     /// Offers `port` for a new job of the survivors.
     pub fn ask_to_regroup(&self, port: u16) {
         let mut state = self.state();
@@ -56,6 +94,7 @@ impl Member {
     pub fn follow(&self, hub: usize) {
         let mut state = self.state();
         (state.hub, state.reported) = (hub, ReportedOfJob::default());
+        state.releases.failures_heard = 0;
         for channel in &state.channels {
             channel.lock().reported = Reported::default();
         }

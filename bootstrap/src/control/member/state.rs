@@ -2,8 +2,11 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -15,6 +18,8 @@ use crate::control::{
 };
 
 pub(crate) struct Member {
+    /// Tells this job from the others of the process.
+    pub id: u64,
     pub rank: usize,
     pub size: usize,
     pub timeout: Duration,
@@ -35,6 +40,7 @@ pub(crate) struct State {
     pub failure: Option<Failure>,
     /// The failure to which this rank may be reacting, should it give up.
     pub cause: Option<Failure>,
+    pub failed_at: Option<Instant>,
     /// The time since the last failed channel was dropped.
     pub recovered_for: Duration,
     /// The ranks that were blamed since all last agreed on something.
@@ -49,7 +55,18 @@ pub(crate) struct State {
     pub leaving: Option<Duration>,
     /// The control loop has ended.
     pub finished: bool,
+    pub releases: Releases,
     pub reported: ReportedOfJob,
+}
+
+/// This rank's side of the agreement to release held GPU work.
+#[derive(Default)]
+pub(crate) struct Releases {
+    /// How many failures the current hub has sent.
+    pub failures_heard: u64,
+    /// The numbers of the last request, and of the last one that the hub has granted.
+    pub asked: u64,
+    pub granted: u64,
 }
 
 /// What the current hub has heard.
@@ -57,12 +74,16 @@ pub(crate) struct State {
 pub(crate) struct ReportedOfJob {
     pub failure: bool,
     pub regrouping: bool,
+    pub acknowledged: Option<u64>,
+    pub request: u64,
     pub goodbye: bool,
 }
 
 impl Member {
     pub fn new(rank: usize, size: usize, timeout: Duration, waker: mio::Waker) -> Self {
+        static JOBS: AtomicU64 = AtomicU64::new(0);
         Self {
+            id: JOBS.fetch_add(1, Ordering::Relaxed),
             rank,
             size,
             timeout,

@@ -1,5 +1,5 @@
-//! Deadlines: the verdict on a wait that has run out, and the last resort for a call that cannot
-//! be interrupted.
+//! Deadlines: the verdict on a wait that has run out, and the last resort for a process that
+//! stays stuck after a failure.
 
 use std::{
     mem,
@@ -8,30 +8,29 @@ use std::{
     time::Duration,
 };
 
-use super::Member;
+use super::{Member, failing::RECOVERY};
 use crate::{
-    Error,
     control::{
         Failure,
         channel::ChannelState,
+        failure::Cause,
         message::{INQUIRY, Record},
     },
     process,
     ranks::Ranks,
 };
 
-/// How long an uninterruptible call may go on after its channel has failed.
-const BLOCKING_GRACE: Duration = Duration::from_secs(2);
-
 /// How long a channel stays usable after a member has exited with it open. That member's work may
 /// have been complete, as when a program keeps its communicator in a static.
 const UNDRAINED_GRACE: Duration = Duration::from_secs(1);
 
-/// A rank that gives up this long after dropping a failed channel has a reason of its own.
-const RECOVERY: Duration = Duration::from_secs(5);
-
 /// How long the hub has to explain a timeout.
 const VERDICT: Duration = INQUIRY.saturating_add(Duration::from_secs(1));
+
+/// How long a process that is ended waits for its goodbye to be heard.
+const LAST_GOODBYE: Duration = Duration::from_millis(500);
+
+const UNTOLD: &str = "a failure holds its GPU work, and no call has returned the error";
 
 /// See [`Member::waiting`].
 pub(crate) struct Waiting<'a>(&'a Member, &'static str);
@@ -68,12 +67,12 @@ impl Member {
             Ranks(&departed),
             channel.kind
         );
-        process::warn_user(self.rank, &message);
+        process::warn_user(self.rank, message);
     }
 
     /// Fails a channel because a wait has run out, with the hub's report if it gives one.
     #[cold]
-    pub fn expire(&self, channel: &ChannelState, what: &'static str, after: Duration) -> Error {
+    pub fn expire(&self, channel: &ChannelState, what: &'static str, after: Duration) {
         if channel.attached && channel.failure.get().is_none() {
             let mut locked = channel.lock();
             locked.overdue.get_or_insert((what, after));
@@ -84,7 +83,7 @@ impl Member {
                 VERDICT,
             );
         }
-        self.fail_channel(channel, self.unexplained(channel, what, after))
+        self.fail_channel(channel, self.unexplained(channel, what, after), true);
     }
 
     fn unexplained(&self, channel: &ChannelState, what: &str, after: Duration) -> Failure {
@@ -105,37 +104,22 @@ impl Member {
         } else {
             history.join(", ")
         };
-        let report = format!(
-            "{verdict} (GPUCOMM_TIMEOUT sets the deadline)\nlast operations here: {history}"
-        );
-        Failure::Timeout {
-            what: what.into(),
+        let (what, history) = (what.into(), format!("\nlast operations here: {history}"));
+        Cause::Timeout {
+            what,
             after,
             behind,
-            report,
+            verdict,
+            history,
         }
-    }
-
-    /// Prints `error`, passes it on to the other ranks and ends the process.
-    pub fn exit(&self, rank: usize, error: &Error, stuck_in: Option<&str>) -> ! {
-        let action = match stuck_in {
-            Some(what) => format!("ending this process, because {what} cannot be interrupted"),
-            None => "ending this process".into(),
-        };
-        process::tell_user(rank, format_args!("{action}: {error}"));
-        if !process::forked() {
-            tracing::error!(rank, culprit = error.culprit(), "{action}: {error}");
-            self.give_up(Failure::rank(rank, format!("failed: {error}")));
-            self.leave(Duration::from_millis(500));
-        }
-        process::exit_now()
+        .into()
     }
 
     /// Advances the clocks of all channels. Runs on the control loop, so it must not block.
     pub fn watch(self: &Arc<Self>, elapsed: Duration) {
         for channel in self.channels() {
             self.watch_undrained(&channel, elapsed);
-            self.watch_blocking_calls(&channel, elapsed);
+            self.watch_stuck_work(&channel, elapsed);
         }
         let mut state = self.state();
         if state
@@ -164,11 +148,11 @@ impl Member {
             // Each member finds this out alone, and one that makes no further call has no error.
             (locked.undrained, locked.reported.failure) = (None, true);
             drop(locked);
-            self.record_failure(channel, &failure, false);
+            self.fail_channel(channel, failure, false);
         }
     }
 
-    fn watch_blocking_calls(self: &Arc<Self>, channel: &ChannelState, elapsed: Duration) {
+    fn watch_stuck_work(self: &Arc<Self>, channel: &ChannelState, elapsed: Duration) {
         let failure = channel.failure.get();
         let mut locked = channel.lock();
         let launch = locked.counts.last_name();
@@ -183,36 +167,53 @@ impl Member {
                 Duration::ZERO
             };
         }
-        let Some(oldest) = locked.blocking.calls.first() else {
-            return;
-        };
-        let (what, held) = (oldest.what, oldest.age);
-        match failure {
-            Some(failure) if oldest.age_since_failure >= BLOCKING_GRACE => {
-                locked.blocking.calls.clear();
-                let (member, error) = (Arc::clone(self), Error::from(failure.clone()));
-                let rank = channel.own_rank;
-                // `exit` waits for the control loop to pass the news on, so it needs another thread.
-                if thread::Builder::new()
-                    .spawn(move || member.exit(rank, &error, Some(what)))
-                    .is_err()
-                {
-                    process::tell_user(rank, Error::from(failure.clone()));
-                    process::exit_now();
-                }
-            }
-            None if held >= self.timeout => {
+        let oldest = locked.blocking.calls.first();
+        let oldest = oldest.map(|call| (call.what, call.age, call.age_since_failure));
+        if failure.is_none() {
+            if let Some((what, age, _)) = oldest.filter(|&(_, age, _)| age >= self.timeout) {
                 locked.overdue.get_or_insert((what, self.timeout));
                 drop(locked);
-                if !channel.attached || held >= self.timeout + VERDICT {
-                    self.record_failure(
-                        channel,
-                        &self.unexplained(channel, what, self.timeout),
-                        true,
-                    );
+                if !channel.attached || age >= self.timeout + VERDICT {
+                    self.fail_channel(channel, self.unexplained(channel, what, self.timeout), true);
                 }
             }
-            _ => {}
+            return;
+        }
+
+        let mut grace = process::grace(self.timeout);
+        let mut why = None;
+        if let Some(gpu) = &mut locked.gpu {
+            if let Some(time) = &mut gpu.untold_for {
+                *time += elapsed;
+                why = (*time >= grace).then(|| UNTOLD.to_owned());
+            }
+            // The ranks that have yet to agree have a grace of their own.
+            grace = grace.saturating_mul(1 + u32::from(gpu.awaits_release));
+        }
+        let stuck = oldest.filter(|&(.., since_failure)| since_failure >= grace);
+        let why = why.or(stuck.map(|(what, ..)| format!("{what} cannot be interrupted")));
+        if let Some(why) = why
+            && !mem::replace(&mut locked.is_stuck, true)
+        {
+            drop(locked);
+            self.give_up_on_process(channel, why);
+        }
+    }
+
+    fn give_up_on_process(self: &Arc<Self>, channel: &ChannelState, why: String) {
+        let Some(failure) = channel.failure_as_seen_here() else {
+            return;
+        };
+        let (member, rank) = (Arc::clone(self), channel.own_rank);
+        let work = move || {
+            process::give_up_on_process(rank, &why, failure.clone().into(), || {
+                member.give_up(failure);
+                member.leave(LAST_GOODBYE);
+            });
+        };
+        // Leaving waits for the control loop to pass the news on, so it needs another thread.
+        if thread::Builder::new().spawn(work.clone()).is_err() {
+            work();
         }
     }
 }

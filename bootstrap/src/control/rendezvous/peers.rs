@@ -42,7 +42,7 @@ impl Participant {
     /// Says what this rank is still waiting for.
     pub(super) fn give_notice(&self, missing: &[usize], address: &str) {
         let message = format!("still waiting for {} at {address}", Ranks(missing));
-        process::warn_user(self.rank, &message);
+        process::warn_user(self.rank, message);
     }
 
     pub fn timed_out(&self, missing: Vec<usize>, address: String, detail: &str) -> Error {

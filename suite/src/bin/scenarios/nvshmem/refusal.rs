@@ -149,12 +149,11 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     scenario("a stream that is being captured", &|src, dst| {
         let captured = world.context().new_stream()?;
         world.barrier_all(&captured)?;
-        world.synchronize(&captured)?;
         let refusals = while_captured(&captured, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, || {
             [
                 dst.put(src, f.next, &captured),
                 world.barrier_all(&captured),
-                // It would wait for the team's last stream, and so join the capture.
+                // It would have to mark the end of that barrier, and so join the capture.
                 world.barrier_all(stream),
             ]
         })?;

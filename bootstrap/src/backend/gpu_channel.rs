@@ -1,0 +1,73 @@
+//! A channel whose operations run on a GPU.
+
+use std::{mem::ManuallyDrop, ops::Deref, sync::Arc};
+
+use cudarc::driver::CudaContext;
+
+use super::Channel;
+use crate::{
+    Result,
+    gpu::{self, GpuUser, TrackedStream},
+    process,
+};
+
+/// A [`Channel`] whose failure holds its work on the GPU until the program has been told.
+#[derive(Debug)]
+pub struct GpuChannel {
+    user: ManuallyDrop<Arc<GpuUser>>,
+    channel: Channel,
+}
+
+impl Channel {
+    /// Has the channel's work in `context` watched. Unless that work `is_owned`, only another
+    /// framework can end it.
+    pub fn on_gpu(mut self, context: &Arc<CudaContext>, is_owned: bool) -> Result<GpuChannel> {
+        self.gpu = Some(context.ordinal());
+        let user = ManuallyDrop::new(gpu::attach(context, &self.state, &self.session, is_owned)?);
+        Ok(GpuChannel {
+            user,
+            channel: self,
+        })
+    }
+}
+
+impl GpuChannel {
+    /// Its work on the GPU.
+    #[inline]
+    pub fn gpu(&self) -> &GpuUser {
+        &self.user
+    }
+
+    /// Ends a launch that [`GpuUser::before_launch`] began. It fails if a failure came in between,
+    /// since the monitor may have missed the operation, and the program must then be told now.
+    #[inline(always)]
+    pub fn after_launch(&self, stream: &TrackedStream, team: Option<u32>) -> Result<()> {
+        self.user.after_launch(stream, team);
+        if gpu::is_any_held()
+            && let Some(failure) = gpu::held_failure(self.gpu)
+        {
+            return Err(self.abandon(failure));
+        }
+        self.check_own()
+    }
+}
+
+impl Deref for GpuChannel {
+    type Target = Channel;
+
+    #[inline]
+    fn deref(&self) -> &Channel {
+        &self.channel
+    }
+}
+
+impl Drop for GpuChannel {
+    fn drop(&mut self) {
+        if !process::forked() {
+            self.channel.leave();
+            gpu::detach(&self.user);
+            // SAFETY: the user is not touched again.
+            unsafe { ManuallyDrop::drop(&mut self.user) };
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Following waits from channel to channel, to the rank that began a failure.
+
+use std::collections::{BTreeMap, HashMap, VecDeque, btree_map::Entry};
+
+use super::view::ChannelView;
+use crate::control::{ChannelId, Failure, Waiter, failure::Cause};
+
+type Views = HashMap<ChannelId, ChannelView>;
+
+/// Who waits for one rank, directly or through others.
+pub(super) struct Waiters<'a> {
+    /// For each such rank: how many steps away it is, where it waits, and for whom.
+    next: BTreeMap<usize, (usize, &'a ChannelView, usize)>,
+    culprit: usize,
+}
+
+impl<'a> Waiters<'a> {
+    pub fn of(culprit: usize, views: &'a Views) -> Self {
+        let mut channels_of = HashMap::<usize, Vec<&ChannelView>>::new();
+        for view in views.values() {
+            view.views
+                .keys()
+                .for_each(|&rank| channels_of.entry(rank).or_default().push(view));
+        }
+        let (mut next, mut queue) = (BTreeMap::new(), VecDeque::from([(culprit, 0)]));
+        while let Some((awaited, distance)) = queue.pop_front() {
+            for &view in channels_of.get(&awaited).into_iter().flatten() {
+                for rank in ahead_of(awaited, view).filter(|&rank| rank != culprit) {
+                    if let Entry::Vacant(entry) = next.entry(rank) {
+                        entry.insert((distance + 1, view, awaited));
+                        queue.push_back((rank, distance + 1));
+                    }
+                }
+            }
+        }
+        Self { next, culprit }
+    }
+
+    /// The shortest chain by which the culprit holds up a channel that it is no member of.
+    pub fn chain_to(&self, channel: &ChannelView) -> Vec<Waiter> {
+        if channel.views.contains_key(&self.culprit) {
+            return Vec::new();
+        }
+        let waiting = channel
+            .views
+            .keys()
+            .filter_map(|&rank| Some((self.next.get(&rank)?.0, rank)));
+        self.chain_from(waiting.min().map(|(_, rank)| rank))
+    }
+
+    fn chain_from(&self, first: Option<usize>) -> Vec<Waiter> {
+        let ranks = std::iter::successors(first, |rank| Some(self.next.get(rank)?.2));
+        let waiter = |rank| {
+            Some(Waiter {
+                rank,
+                channel: self.next.get(&rank)?.1.name.clone(),
+            })
+        };
+        ranks.map_while(waiter).collect()
+    }
+}
+
+/// The members that have issued what `peer` has yet to match.
+fn ahead_of(peer: usize, channel: &ChannelView) -> impl Iterator<Item = usize> {
+    let theirs = &channel.views[&peer].progress;
+    let members = channel.views.iter();
+    let ahead = members
+        .filter(move |&(&rank, view)| !view.left && view.progress.is_ahead(rank, peer, theirs));
+    ahead.map(|(&rank, _)| rank)
+}
+
+/// A timeout blames the ranks that are behind on its own channel, or nobody. If they only wait for
+/// a rank that is behind elsewhere, and that waits for nobody, this puts the blame there.
+pub(super) fn trace_timeout(failure: &mut Failure, channel: &ChannelView, views: &Views) {
+    let Cause::Timeout {
+        behind, verdict, ..
+    } = &mut failure.cause
+    else {
+        return;
+    };
+    let pairs = views
+        .values()
+        .flat_map(|view| view.behind().map(move |rank| (rank, view)));
+    let mut late: Vec<_> = pairs.collect();
+    late.sort_by_key(|&(rank, view)| (rank, &view.name));
+    late.retain(|&(rank, _)| !views.values().any(|view| view.is_ahead(rank)));
+    let is_direct = |rank: &usize| late.iter().any(|(late, _)| late == rank);
+    if behind
+        .first()
+        .is_some_and(|rank| is_direct(rank) || channel.is_silent(*rank))
+    {
+        return;
+    }
+    for &(root, _) in late.iter().take(MOST_ROOTS) {
+        let waiters = Waiters::of(root, views);
+        let suspects = channel
+            .views
+            .keys()
+            .filter(|rank| behind.is_empty() || behind.contains(rank));
+        let nearest = suspects
+            .filter_map(|&rank| Some((waiters.next.get(&rank)?.0, rank)))
+            .min();
+        let chain = waiters.chain_from(nearest.map(|(_, rank)| rank));
+        if let Some(last) = chain.last() {
+            *verdict = format!("rank {root} is behind on `{}`", last.channel);
+            (*behind, failure.chain) = (vec![root], chain);
+            return;
+        }
+    }
+}
+
+/// How many late ranks are tried as the cause of one timeout.
+const MOST_ROOTS: usize = 16;

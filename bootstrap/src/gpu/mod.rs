@@ -1,0 +1,17 @@
+//! What is in flight on each GPU, and what happens to it after a failure: hold, tell, release.
+//!
+//! Revoking a communicator lets the work behind it run on unfinished buffers, here and on its peers.
+//! A stream that is left alone does no harm. So a failure first only *holds* the stream. Once a call
+//! has *told* the program, and the other ranks are safe too, the [`monitor`] *releases* it.
+
+mod hold;
+mod monitor;
+mod streams;
+mod told;
+mod user;
+
+pub(crate) use monitor::{attach, detach, held_failure, is_any_held, tell, tell_all};
+pub use monitor::{ends_of_all_work, is_fault};
+pub use streams::TrackedStream;
+pub use told::unseen;
+pub use user::GpuUser;

@@ -1,0 +1,241 @@
+//! Where on each stream the work of each communicator or team ends.
+//!
+//! Recording an event after every operation would cost too much. So work counts as reaching to the
+//! end of its stream until another owner launches there or somebody asks, and gets its marker then.
+
+use std::sync::{
+    Arc, Weak,
+    atomic::{
+        AtomicU64, AtomicUsize,
+        Ordering::{Relaxed, SeqCst},
+    },
+};
+
+use cudarc::driver::{
+    CudaStream, DriverError,
+    sys::{CUresult, CUstream},
+};
+use gpucomm_buffer::stream::{Marker, bind, is_same, refuse_capture};
+use parking_lot::Mutex;
+
+use super::told::{self, Caller};
+
+type Result<T> = std::result::Result<T, DriverError>;
+
+/// Whose work it is: a user of the GPU in the upper half, and one of its teams in the lower.
+pub(super) type Owner = u64;
+
+const NOBODY: Owner = 0;
+
+/// How many markers a stream keeps for later use.
+const KEPT_MARKERS: usize = 16;
+
+static STREAMS: Mutex<Vec<Weak<TrackedStream>>> = Mutex::new(Vec::new());
+
+/// A stream that operations are launched on.
+#[derive(Debug)]
+pub struct TrackedStream {
+    stream: Arc<CudaStream>,
+    /// The same stream as the library is given it, unless one is borrowed from another framework.
+    raw: CUstream,
+    /// The owner whose work is known to reach to the end of the stream.
+    last: AtomicU64,
+    /// The thread that launched it.
+    last_thread: AtomicUsize,
+    work: Mutex<Vec<Work>>,
+    /// Markers to use again once nobody else has them, so that a warm step allocates nothing.
+    markers: Mutex<Vec<Arc<Marker>>>,
+}
+
+// SAFETY: CUDA streams may be used from any thread.
+unsafe impl Send for TrackedStream {}
+// SAFETY: as above.
+unsafe impl Sync for TrackedStream {}
+
+#[derive(Debug)]
+struct Work {
+    owner: Owner,
+    caller: Caller,
+    /// Whether it may reach beyond `end`, to the end of the stream.
+    is_open: bool,
+    end: Option<Arc<Marker>>,
+}
+
+impl TrackedStream {
+    /// # Safety
+    ///
+    /// `raw` is a stream of the same context as `stream`. It lives until all work on it is closed,
+    /// and no call launches there or marks it afterwards.
+    pub(super) unsafe fn find(stream: &Arc<CudaStream>, raw: CUstream) -> Arc<Self> {
+        let mut streams = STREAMS.lock();
+        streams.retain(|known| known.strong_count() > 0);
+        let is_it = |known: &Arc<Self>| known.is(stream, raw);
+        streams
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(is_it)
+            .unwrap_or_else(|| {
+                let (stream, last, work) =
+                    (Arc::clone(stream), AtomicU64::new(NOBODY), Mutex::default());
+                let new = Arc::new(Self {
+                    stream,
+                    raw,
+                    last,
+                    last_thread: AtomicUsize::new(0),
+                    work,
+                    markers: Mutex::default(),
+                });
+                streams.push(Arc::downgrade(&new));
+                new
+            })
+    }
+
+    pub(super) fn is(&self, stream: &CudaStream, raw: CUstream) -> bool {
+        self.raw == raw
+            && self.stream.cu_stream() == stream.cu_stream()
+            && self.stream.context() == stream.context()
+    }
+
+    pub(super) fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    /// The stream that the library is given.
+    #[inline]
+    pub fn raw(&self) -> CUstream {
+        self.raw
+    }
+
+    /// Whether another framework owns the stream.
+    #[inline]
+    pub fn is_borrowed(&self) -> bool {
+        self.raw != self.stream.cu_stream()
+    }
+
+    /// The owner of the open work that this thread launched last.
+    #[inline(always)]
+    pub(super) fn last(&self) -> Owner {
+        let is_ours = self.last_thread.load(Relaxed) == told::thread_key();
+        if is_ours {
+            self.last.load(SeqCst)
+        } else {
+            NOBODY
+        }
+    }
+
+    /// Notes that `owner` launches here. Before the launch, that ends the work of all others.
+    #[cold]
+    pub(super) fn open(&self, owner: Owner, is_before_launch: bool) {
+        let mut all = self.work.lock();
+        // The per-thread handle names another stream on each thread, so nothing follows from it.
+        if is_before_launch && is_same(self.raw, self.raw) {
+            for work in all.iter_mut().filter(|work| work.owner != owner) {
+                // Work that cannot be marked stays open, which errs on the safe side.
+                let _ = self.close(work);
+            }
+        }
+        let work = Self::entry(&mut all, owner);
+        (work.is_open, work.end, work.caller) = (true, None, Caller::current());
+        self.last.store(owner, Relaxed);
+        self.last_thread.store(told::thread_key(), Relaxed);
+    }
+
+    /// Marks the end of all that the stream holds now, which also ends the work of `user`.
+    pub(super) fn mark(&self, user: Owner) -> Result<Arc<Marker>> {
+        let mut all = self.work.lock();
+        let end = self.set_marker()?;
+        for work in all
+            .iter_mut()
+            .filter(|work| work.is_open && is_of(work.owner, user))
+        {
+            (work.is_open, work.end) = (false, Some(Arc::clone(&end)));
+        }
+        Ok(end)
+    }
+
+    /// The end of the work of each owner that `is_wanted`, with the thread that launched it.
+    pub(super) fn ends(
+        &self,
+        is_wanted: impl Fn(Owner) -> bool,
+    ) -> Vec<(Result<Arc<Marker>>, Caller)> {
+        let mut all = self.work.lock();
+        let wanted = all.iter_mut().filter(|work| is_wanted(work.owner));
+        let end = |work: &mut Work| {
+            let closed = self.close(work).map(|()| work.end.clone());
+            Some((closed.transpose()?, work.caller.clone()))
+        };
+        wanted.filter_map(end).collect()
+    }
+
+    /// Takes the work of `user` to reach to the end of the stream again.
+    pub(super) fn reopen(&self, user: Owner) {
+        Self::entry(&mut self.work.lock(), user).is_open = true;
+    }
+
+    /// Forgets the work of a user that is gone.
+    pub(super) fn forget(&self, user: Owner) {
+        self.work.lock().retain(|work| !is_of(work.owner, user));
+    }
+
+    fn entry(all: &mut Vec<Work>, owner: Owner) -> &mut Work {
+        let at = all
+            .iter()
+            .position(|work| work.owner == owner)
+            .unwrap_or_else(|| {
+                all.push(Work {
+                    owner,
+                    caller: Caller::current(),
+                    is_open: false,
+                    end: None,
+                });
+                all.len() - 1
+            });
+        &mut all[at]
+    }
+
+    fn close(&self, work: &mut Work) -> Result<()> {
+        if work.is_open {
+            bind(self.stream.context())?;
+            // SAFETY: the stream lives while work on it is open, and its context is current.
+            match unsafe { refuse_capture(self.raw) } {
+                Err(gpucomm_buffer::Error::Cuda(error)) if error != BESIDE_CAPTURE => {
+                    return Err(error);
+                }
+                refusal => refusal.map_err(|_| CAPTURING)?,
+            }
+            work.end = Some(self.set_marker()?);
+            work.is_open = false;
+        }
+        Ok(())
+    }
+
+    /// A marker at the end of the stream.
+    fn set_marker(&self) -> Result<Arc<Marker>> {
+        // First, so that a launch which the marker misses finds its work closed, and opens it again.
+        self.last.store(NOBODY, SeqCst);
+        let mut kept = self.markers.lock();
+        let mut end = match kept.iter().position(|end| Arc::strong_count(end) == 1) {
+            Some(at) => kept.swap_remove(at),
+            None => Arc::new(Marker::new(self.stream.context())?),
+        };
+        let marker = Arc::get_mut(&mut end).expect("it has no other owner");
+        // SAFETY: the stream lives while work on it is open or a call marks it.
+        unsafe { marker.set(self.raw) }?;
+        if kept.len() < KEPT_MARKERS {
+            kept.push(Arc::clone(&end));
+        }
+        Ok(end)
+    }
+}
+
+/// Stands for the end of work on a stream that is being captured, which cannot be marked.
+pub(super) const CAPTURING: DriverError =
+    DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+
+/// The legacy stream's answer while a stream that it is ordered against is being captured.
+const BESIDE_CAPTURE: DriverError = DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+
+#[inline(always)]
+pub(super) fn is_of(owner: Owner, user: Owner) -> bool {
+    owner >> 32 == user >> 32
+}

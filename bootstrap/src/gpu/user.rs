@@ -1,0 +1,288 @@
+//! One user of a GPU: an NCCL communicator, or NVSHMEM's world with all its teams.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUstream};
+use gpucomm_buffer::stream::{Marker, is_created};
+use parking_lot::Mutex;
+
+use super::{
+    streams::{CAPTURING, Owner, TrackedStream, is_of},
+    told::{Caller, Incident},
+};
+use crate::control::{ChannelState, Member, Session};
+
+/// Ends operations that a failure holds. It may block.
+type Action = Box<dyn FnOnce() + Send>;
+
+/// Tracks the work that one communicator or world has on the GPU.
+pub struct GpuUser {
+    id: Owner,
+    pub(super) context: Arc<CudaContext>,
+    pub(super) channel: Arc<ChannelState>,
+    /// Held work keeps the rank in its job, since the release needs the other ranks.
+    session: Arc<Session>,
+    /// Whether this process can end its operations. Otherwise they are another framework's.
+    pub(super) is_owned: bool,
+    has_uncounted_work: AtomicBool,
+    /// The thread that is most likely the one inside the library.
+    pub(super) caller: Mutex<Caller>,
+    /// What the release runs. `None` once it has.
+    pub(super) actions: Mutex<Option<Vec<Action>>>,
+    streams: Mutex<Vec<Arc<TrackedStream>>>,
+}
+
+impl GpuUser {
+    pub(super) fn new(
+        context: &Arc<CudaContext>,
+        channel: Arc<ChannelState>,
+        session: Arc<Session>,
+        is_owned: bool,
+    ) -> Self {
+        static USERS: AtomicU32 = AtomicU32::new(1);
+        Self {
+            id: Owner::from(USERS.fetch_add(1, Relaxed)) << 32,
+            context: Arc::clone(context),
+            channel,
+            session,
+            is_owned,
+            has_uncounted_work: AtomicBool::new(false),
+            caller: Mutex::default(),
+            actions: Mutex::new(Some(Vec::new())),
+            streams: Mutex::default(),
+        }
+    }
+
+    pub(super) fn member(&self) -> &Member {
+        &self.session.member
+    }
+
+    pub(super) fn incident(&self) -> Option<Incident> {
+        Some((self.member().id, self.channel.failure.get()?.origin))
+    }
+
+    /// Starts to track a stream, which may be borrowed from another framework as `raw`.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a stream of the same context as `stream`, and lives until this user's streams are
+    /// [closed](Self::close_streams).
+    pub unsafe fn stream(&self, stream: &Arc<CudaStream>, raw: CUstream) -> Arc<TrackedStream> {
+        let mut streams = self.streams.lock();
+        if let Some(known) = streams.iter().find(|known| known.is(stream, raw)) {
+            return Arc::clone(known);
+        }
+        // Default streams have many owners, so their count of references proves nothing.
+        let is_spent = |known: &mut Arc<TrackedStream>| {
+            let ends = || known.ends(|owner| is_of(owner, self.id));
+            !known.is_borrowed()
+                && is_created(known.raw())
+                && Arc::strong_count(known.stream()) == 1
+                && !ends().iter().any(|(end, _)| is_ahead(end))
+        };
+        streams
+            .extract_if(.., is_spent)
+            .for_each(|spent| spent.forget(self.id));
+        // SAFETY: the caller's promise is the same.
+        let new = unsafe { TrackedStream::find(stream, raw) };
+        streams.push(Arc::clone(&new));
+        new
+    }
+
+    /// Notes that `team` is about to launch on `stream`. Work that waits for no peer names no team.
+    #[inline(always)]
+    pub fn before_launch(&self, stream: &TrackedStream, team: Option<u32>) {
+        self.note(stream, team, true);
+    }
+
+    /// Notes it again, since another thread may have marked the stream meanwhile.
+    #[inline(always)]
+    pub(crate) fn after_launch(&self, stream: &TrackedStream, team: Option<u32>) {
+        self.note(stream, team, false);
+    }
+
+    #[inline(always)]
+    fn note(&self, stream: &TrackedStream, team: Option<u32>, is_before: bool) {
+        let (last, owner) = (stream.last(), self.id | Owner::from(team.unwrap_or(0)));
+        if last != owner && (team.is_some() || !is_of(last, self.id)) {
+            stream.open(owner, is_before);
+            self.note_caller();
+        }
+    }
+
+    /// Notes that the streams may come to hold operations that are not launched through these
+    /// crates, as when a framework replays a graph of its own.
+    #[inline]
+    pub fn expect_uncounted_work(&self) {
+        self.has_uncounted_work.store(true, Relaxed);
+    }
+
+    /// Notes that this thread is about to call the library.
+    pub fn note_caller(&self) {
+        *self.caller.lock() = Caller::current();
+    }
+
+    /// Marks the end of all that `stream` holds now.
+    pub fn mark(&self, stream: &TrackedStream) -> Result<Arc<Marker>, DriverError> {
+        stream.mark(self.id)
+    }
+
+    /// The end of one team's work on `stream`, if it has any there.
+    pub fn end_of_team(
+        &self,
+        stream: &TrackedStream,
+        team: u32,
+    ) -> Result<Option<Arc<Marker>>, DriverError> {
+        let mut ends = stream.ends(|owner| owner == self.id | Owner::from(team));
+        ends.pop().map(|(end, _)| end).transpose()
+    }
+
+    /// The end of this user's work on each stream, with the thread that launched it.
+    pub(super) fn ends_and_callers(&self) -> Vec<(Result<Arc<Marker>, DriverError>, Caller)> {
+        let streams = self.streams.lock();
+        streams
+            .iter()
+            .flat_map(|stream| stream.ends(|owner| is_of(owner, self.id)))
+            .collect()
+    }
+
+    /// The end of this user's work on each stream. Uncounted work may reach to the stream's end.
+    pub fn ends(&self) -> Result<Vec<Arc<Marker>>, DriverError> {
+        self.include_uncounted_work();
+        self.ends_and_callers()
+            .into_iter()
+            .map(|(end, _)| end)
+            .collect()
+    }
+
+    pub(super) fn include_uncounted_work(&self) {
+        let streams = self.streams.lock();
+        if self.has_uncounted_work.load(Relaxed) {
+            streams.iter().for_each(|stream| stream.reopen(self.id));
+        }
+    }
+
+    /// Marks all work for the last time, so that no borrowed stream is touched again.
+    pub fn close_streams(&self) {
+        self.include_uncounted_work();
+        let streams = self.streams.lock();
+        self.has_uncounted_work.store(false, Relaxed);
+        for stream in streams.iter().filter(|stream| stream.is_borrowed()) {
+            if stream
+                .ends(|owner| is_of(owner, self.id))
+                .iter()
+                .any(|(end, _)| end.is_err())
+            {
+                stream.forget(self.id);
+            }
+        }
+    }
+
+    /// Whether any stream belongs to another framework.
+    pub fn has_borrowed_stream(&self) -> bool {
+        self.streams
+            .lock()
+            .iter()
+            .any(|stream| stream.is_borrowed())
+    }
+
+    /// The threads whose work has yet to finish.
+    pub(super) fn callers_in_flight(&self) -> Vec<Caller> {
+        let ends = self.ends_and_callers().into_iter();
+        ends.filter(|(end, _)| is_ahead(end))
+            .map(|(_, caller)| caller)
+            .collect()
+    }
+
+    pub(super) fn is_in_flight(&self) -> bool {
+        !self.callers_in_flight().is_empty()
+    }
+
+    /// Whether all work has finished.
+    pub fn is_idle(&self) -> bool {
+        self.include_uncounted_work();
+        !self.is_in_flight()
+    }
+
+    /// Notes that work has failed, so that the process cannot succeed unless a call reports that.
+    pub fn note_lost_work(&self) {
+        self.channel.lock().has_lost_work = true;
+    }
+
+    /// Whether a thread is inside the library.
+    pub(super) fn is_in_call(&self) -> bool {
+        self.channel.launches.load(Relaxed) % 2 == 1 || self.channel.lock().blocking.is_in_call()
+    }
+
+    /// Whether the release ends a call that is blocked inside the library.
+    pub(super) fn is_interruptible(&self) -> bool {
+        self.actions
+            .lock()
+            .as_ref()
+            .is_some_and(|actions| !actions.is_empty())
+    }
+
+    /// Runs `action` on a thread of its own when held work is released, or now if it has been.
+    pub fn when_released(&self, action: impl FnOnce() + Send + 'static) {
+        let action = Box::new(action);
+        match &mut *self.actions.lock() {
+            Some(actions) => actions.push(action),
+            None => run(action),
+        }
+    }
+
+    /// Whether held work has been released.
+    pub fn is_released(&self) -> bool {
+        self.actions.lock().is_none()
+    }
+
+    pub(super) fn release(&self) {
+        self.actions
+            .lock()
+            .take()
+            .into_iter()
+            .flatten()
+            .for_each(run);
+    }
+}
+
+impl fmt::Debug for GpuUser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GpuUser").finish_non_exhaustive()
+    }
+}
+
+impl Drop for GpuUser {
+    fn drop(&mut self) {
+        self.streams
+            .get_mut()
+            .iter()
+            .for_each(|stream| stream.forget(self.id));
+        self.channel.lock().gpu = None;
+        self.member().prune();
+    }
+}
+
+/// After a fault nothing is in flight any more, and every wait of cudarc's fails by itself.
+fn is_ahead(end: &Result<Arc<Marker>, DriverError>) -> bool {
+    match end {
+        Ok(end) => end.is_reached() == Ok(false),
+        Err(error) => *error == CAPTURING,
+    }
+}
+
+/// Each revoke waits for the kernels in the queue, so all must run at once. Without a thread the
+/// work stays stuck, and the grace ends the process.
+fn run(action: Action) {
+    drop(
+        std::thread::Builder::new()
+            .name("gpucomm-release".into())
+            .spawn(action),
+    );
+}

@@ -1,0 +1,44 @@
+//! Whether a tensor has been filled in this round, or still holds the sum of the last.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// What is known of how the program fills one tensor.
+#[derive(Debug, Default)]
+pub(super) struct Fill {
+    /// Shared with the tensor's views, which set it when they are borrowed for writing.
+    pub written: Arc<AtomicBool>,
+    pub is_ready: bool,
+    /// Whether the program shows each time that it fills the tensor. It may instead have taken the
+    /// address once, as for a graph.
+    is_shown: bool,
+}
+
+pub(super) enum Contents {
+    /// This round's values, or else nothing tells.
+    Fresh,
+    /// The last sum, which nobody can have written over.
+    Unused,
+    /// The last sum, unless the program has written through an address that it kept.
+    Doubtful,
+}
+
+impl Fill {
+    pub fn contents(&self) -> Contents {
+        let has_view = Arc::strong_count(&self.written) > 1;
+        match (
+            self.is_ready || self.written.load(Relaxed),
+            has_view,
+            self.is_shown,
+        ) {
+            (false, false, _) => Contents::Unused,
+            (false, true, true) => Contents::Doubtful,
+            _ => Contents::Fresh,
+        }
+    }
+
+    pub fn end_round(&mut self, is_first: bool) {
+        let was_written = self.written.swap(false, Relaxed);
+        self.is_shown |= std::mem::take(&mut self.is_ready) || was_written && !is_first;
+    }
+}

@@ -1,0 +1,49 @@
+//! Waiting until the GPU has finished with NVSHMEM's memory.
+
+use cudarc::driver::{CudaContext, DriverError, result, sys};
+use gpucomm_bootstrap::backend::{Channel, ends_of_all_work};
+use gpucomm_buffer::stream::bind;
+
+use crate::{Error, Result};
+
+const WHAT: &str = "waiting for the GPU's queued work";
+
+/// Waits for all work in `context`, whoever enqueued it, and leaves that context current.
+pub(crate) fn drain(context: &CudaContext, channel: &Channel) -> Result<()> {
+    // Only this work can wait for peers, and a wait for it can end with an error.
+    for end in ends_of_all_work(context) {
+        channel.wait(WHAT, None, || {
+            Ok::<_, Error>(end.is_reached()?.then_some(()))
+        })?;
+    }
+    let guard = channel.uninterruptible(WHAT);
+    bind(context)?;
+    result::ctx::synchronize()?;
+    drop(guard);
+    Ok(channel.check_own()?)
+}
+
+/// Waits for the other GPUs that this process uses. cudarc enqueues a copy to one of them there, and
+/// does not tell the source.
+pub(crate) fn drain_other_gpus(context: &CudaContext, channel: &Channel) -> Result<()> {
+    let _guard = channel.uninterruptible("waiting for copies to other GPUs");
+    let mut others =
+        (0..result::device::get_count()?).filter(|&it| it as usize != context.ordinal());
+    let drained = others.try_for_each(drain_primary_context);
+    Ok(bind(context).and(drained)?)
+}
+
+fn drain_primary_context(ordinal: i32) -> Result<(), DriverError> {
+    let (device, mut flags, mut is_active) = (result::device::get(ordinal)?, 0, 0);
+    // SAFETY: the device exists, and both outputs are writable.
+    unsafe { sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active) }.result()?;
+    if is_active == 0 {
+        return Ok(());
+    }
+    // SAFETY: the context is retained for as long as it is used.
+    unsafe {
+        let context = result::primary_ctx::retain(device)?;
+        let drained = result::ctx::set_current(context).and_then(|()| result::ctx::synchronize());
+        drained.and(result::primary_ctx::release(device))
+    }
+}
