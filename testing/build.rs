@@ -1,23 +1,24 @@
-//! Compiles the library that `gpucomm run --share-gpu` preloads under another launcher.
+//! Compiles the two libraries that `gpucomm run --share-gpu` puts into the ranks.
 
 use std::env;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const SOURCE: &str = "src/launch/share_gpu_preload.c";
-
 fn main() -> Result<()> {
-    println!("cargo::rerun-if-changed={SOURCE}");
     let out_dir = env::var_os("OUT_DIR").context("cargo did not set OUT_DIR")?;
-    let status = cc::Build::new()
-        .debug(false)
-        .try_get_compiler()?
-        .to_command()
-        .args(["-shared", "-fPIC", SOURCE, "-o"])
-        .arg(Path::new(&out_dir).join("share_gpu_preload.so"))
-        .status()
-        .context("cannot run the C compiler")?;
-    ensure!(status.success(), "cannot compile {SOURCE}");
+    for name in ["share_gpu_preload", "share_gpu_plugin"] {
+        let source = format!("src/launch/{name}.c");
+        println!("cargo::rerun-if-changed={source}");
+        let status = cc::Build::new()
+            .debug(false)
+            .try_get_compiler()?
+            .to_command()
+            .args(["-shared", "-fPIC", &source, "-o"])
+            .arg(Path::new(&out_dir).join(name).with_extension("so"))
+            .status()
+            .context("cannot run the C compiler")?;
+        ensure!(status.success(), "cannot compile {source}");
+    }
     Ok(())
 }

@@ -40,6 +40,10 @@ pub(crate) struct Args {
     #[arg(long, requires = "share_gpu")]
     no_mps: bool,
 
+    /// Make NCCL talk over sockets on the shared GPU, as it does between hosts
+    #[arg(long, requires = "share_gpu")]
+    sockets: bool,
+
     /// Begin each output line with its rank
     #[arg(long, requires = "ranks")]
     tag: bool,
@@ -67,7 +71,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     if args.simulate {
         launch.backend = Backend::Simulated;
     } else if args.share_gpu {
-        launch.backend = Backend::SharedGpu { mps: !args.no_mps };
+        launch.backend = Backend::SharedGpu {
+            mps: !args.no_mps,
+            sockets: args.sockets,
+        };
     }
     launch.ranks = args.ranks;
     launch.tag = args.tag;

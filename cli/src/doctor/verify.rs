@@ -44,7 +44,10 @@ fn attempt(facts: &Facts, trial: &str, name: &str, library: &Reading<LoadedLibra
         0 => return Finding::unknown("not run: CUDA sees no GPU"),
         // Neither trial needs MPS, and the doctor starts no daemon.
         1 => (
-            Backend::SharedGpu { mps: false },
+            Backend::SharedGpu {
+                mps: false,
+                sockets: false,
+            },
             "-n 2 --share-gpu --no-mps",
             format!("sharing one {kind}"),
         ),

@@ -100,6 +100,43 @@ fn ranks_of_another_launcher_get_the_same() {
     assert!(host.is_clean());
 }
 
+/// Stands for an NCCL of the given release, and prints what the plugin says of three variables.
+const ASK_PLUGIN: &str = r#"
+#include <stdio.h>
+#include <stdlib.h>
+extern struct {
+    const char *name;
+    int (*init)(unsigned char, unsigned char, unsigned char, const char *);
+    int (*finalize)(void);
+    const char *(*get)(const char *);
+} ncclEnvPlugin_v1;
+static const char *get(const char *name) { return ncclEnvPlugin_v1.get(name) ?: "-"; }
+int main(int count, char **words) {
+    ncclEnvPlugin_v1.init(2, atoi(words[1]), atoi(words[2]), "");
+    printf("%s %s %s %s\n", words[2], get("NCCL_HOSTID"), get("NCCL_MULTI_RANK_GPU_ENABLE"), get("NCCL_MAX_CTAS"));
+}"#;
+
+#[test]
+fn ranks_are_one_host_from_the_first_release_that_allows_it() {
+    let host = Host::new();
+    let script = r#"printf %s "$SOURCE" | cc -x c - -x none "$NCCL_ENV_PLUGIN" -o "$ASK" &&
+        "$ASK" 30 2 && "$ASK" 30 3 && NCCL_MAX_CTAS=9 "$ASK" 32 7"#;
+    let mut command = host.run("-n 1", script);
+    command.env("ASK", host.programs.path().join("ask"));
+    let (code, lines, errors) = finish(command.env("SOURCE", ASK_PLUGIN));
+    assert_eq!(code, 0, "{errors}");
+    assert_eq!(lines, ["2 gpucomm-rank-0 - -", "3 - 1 4", "7 - 1 9"]);
+    assert!(host.is_clean());
+}
+
+#[test]
+fn sockets_and_a_plugin_of_the_user_leave_ours_out() {
+    let (host, script) = (Host::new(), "echo ${NCCL_ENV_PLUGIN:-unset}");
+    assert_eq!(finish(&mut host.run("-n 1 --sockets", script)).1, ["unset"]);
+    let mut command = host.run("-n 1", script);
+    assert_eq!(finish(command.env("NCCL_ENV_PLUGIN", "own")).1, ["own"]);
+}
+
 #[test]
 fn the_daemon_is_stopped_after_a_failure() {
     let host = Host::new();

@@ -3,13 +3,14 @@
 //! `GPUCOMM_CHECK=1 GPUCOMM_TIMEOUT=3 gpucomm run -n 3 -- faults CASE [WAIT]`. Every case ends
 //! with a non-zero status, and with an error from a healthy rank that names the last one.
 
+use std::ffi::CStr;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use nccl::{Communicator, Job};
-use nvshmem::cudarc::driver::LaunchConfig;
+use nvshmem::cudarc::driver::{LaunchConfig, result};
 use nvshmem::{Compare, Module, SignalOp, World, include_device_code};
 
 const LEN: usize = 1024;
@@ -30,6 +31,8 @@ enum Case {
     Panic,
     EarlyReturn,
     Stall,
+    /// A kernel writes to an illegal address. It needs a real GPU.
+    Gpu,
     Count,
     Dtype,
     Op,
@@ -83,7 +86,28 @@ fn misbehave(job: &Job, fault: Option<Case>) -> Result<()> {
         Some(Case::Panic) => panic!("a bug in the training step"),
         Some(Case::EarlyReturn) => bail!("the data file is missing"),
         Some(Case::Stall) => std::thread::sleep(job.timeout() + Duration::from_secs(2)),
+        Some(Case::Gpu) => {
+            write_to_illegal_address(job)?;
+            // This rank makes no further call, so only its monitor can tell the others.
+            std::thread::sleep(job.timeout());
+        }
         _ => {}
+    }
+    Ok(())
+}
+
+fn write_to_illegal_address(job: &Job) -> Result<()> {
+    const PTX: &CStr = c".version 6.0
+        .target sm_50
+        .address_size 64
+        .visible .entry fault() { .reg .b64 %a; mov.u64 %a, 8; st.global.u64 [%a], %a; ret; }";
+    let stream = job.device()?.default_stream();
+    // SAFETY: the text ends in a zero byte. The kernel takes no arguments, and nothing is mapped at
+    // the address that it writes to.
+    unsafe {
+        let module = result::module::load_data(PTX.as_ptr().cast())?;
+        let kernel = result::module::get_function(module, c"fault".into())?;
+        result::launch_kernel(kernel, (1, 1, 1), (1, 1, 1), 0, stream.cu_stream(), &mut [])?;
     }
     Ok(())
 }

@@ -1,11 +1,12 @@
 //! Creates, uses and drops each kind of object many times, and checks that nothing piles up.
 //!
-//! `leaks [CYCLES]` runs 1,000 cycles by default, and a tenth of that for communicators.
+//! `leaks [CYCLES]` runs 1,000 cycles by default, and a tenth of that for communicators. It makes a
+//! thousand times as many calls.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use nccl::{Buckets, Communicator, Job, Shared, Sum, WindowOptions};
+use anyhow::{Context, Result, ensure};
+use nccl::{Buckets, Communicator, Config, Job, Shared, Sum, WindowOptions};
 use nvshmem::World;
 
 /// Enough for a leak of one buffer in each cycle to show through the driver's 2 MiB granularity.
@@ -56,6 +57,44 @@ fn check(job: &Job, name: &str, cycles: usize, cycle: impl Fn() -> Result<()>) -
     Ok(())
 }
 
+fn resident_kib() -> Result<usize> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let mut words = status.split_whitespace().skip_while(|&it| it != "VmRSS:");
+    Ok(words.nth(1).context("the kernel gives no VmRSS")?.parse()?)
+}
+
+/// Fails if calls make the process grow. They take turns on two communicators and two streams, so
+/// that each needs an event. With one rank in each communicator, they are quick.
+fn check_calls(job: &Job, comm: &Communicator, calls: usize) -> Result<()> {
+    const SLACK_KIB: usize = 1024;
+    let alone = || {
+        comm.split(Some(job.rank()), 0, &Config::default())?
+            .context("no communicator")
+    };
+    let first = alone()?;
+    let side = first.with_stream(&job.device()?.new_stream()?)?;
+    let turns = [first, alone()?, side];
+    let mut buffer = Shared::new(comm.stream().alloc_zeros::<f32>(2)?);
+    let mut run = |calls| {
+        for (call, comm) in turns.iter().cycle().take(calls).enumerate() {
+            comm.all_reduce_in_place(&mut buffer, Sum)?;
+            if call % 100 == 0 {
+                comm.synchronize()?;
+            }
+        }
+        resident_kib()
+    };
+    let (before, after) = (run(calls / 10)?, run(calls)?);
+    ensure!(
+        after <= before + SLACK_KIB,
+        "{calls} calls leak: {before} KiB before, {after} KiB after"
+    );
+    if job.rank() == 0 {
+        println!("{calls} calls: {before} KiB before, {after} KiB after");
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let count = std::env::args()
         .nth(1)
@@ -95,6 +134,7 @@ fn main() -> Result<()> {
         Buckets::<f32>::new(&comm, &[LEN, 3], Sum)?.finish()?;
         Ok(comm.synchronize()?)
     })?;
+    check_calls(&job, &comm, count * 1000)?;
     comm.finalize()?;
 
     let world = World::init(&job)?;

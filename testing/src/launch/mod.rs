@@ -35,7 +35,7 @@ pub enum Backend {
     /// One GPU for each rank.
     Gpus,
     /// The first visible GPU for all ranks.
-    SharedGpu { mps: bool },
+    SharedGpu { mps: bool, sockets: bool },
     /// The CPU stand-ins.
     Simulated,
 }
@@ -233,7 +233,9 @@ impl Platform {
                 Ok(_) => Self::Gpus,
                 Err(_) => Self::NoGpu,
             },
-            (Backend::SharedGpu { mps }, _) => Self::Shared(SharedGpu::prepare(mps)?),
+            (Backend::SharedGpu { mps, sockets }, _) => {
+                Self::Shared(SharedGpu::prepare(mps, sockets)?)
+            }
             (Backend::Simulated, _) => Self::Simulated(Simulator::install()?),
         })
     }

@@ -13,8 +13,8 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     for_types!(of_type(suite, f): i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64, F8E4M3, F8E5M2);
 }
 
-/// The CPU's account of an operator. Inputs are small enough for FP8 to hold every partial result
-/// of four ranks exactly.
+/// The CPU's account of an operator. Inputs are so small that every type holds every partial result
+/// exactly. For that, only four ranks change a sum or a product at each position.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Model {
     Sum,
@@ -26,8 +26,11 @@ enum Model {
 }
 
 impl Model {
-    fn input<T: Number>(self, rank: usize, at: usize) -> f64 {
+    fn input<T: Number>(self, rank: usize, size: usize, at: usize) -> f64 {
+        let is_left_out = (rank + at) % size >= 4;
         match self {
+            Self::Sum | Self::Avg | Self::PreMulSum if is_left_out => 0.0,
+            Self::Prod if is_left_out => 1.0,
             Self::Sum | Self::Avg => draw(rank, at, 3),
             Self::Prod => draw(rank, at, 2) + 1.0,
             Self::Max | Self::Min => draw(rank, at, 8) - if T::IS_SIGNED { 4.0 } else { 0.0 },
@@ -40,7 +43,7 @@ impl Model {
     }
 
     fn result<T: Number>(self, size: usize, at: usize) -> f64 {
-        let inputs = (0..size).map(|rank| self.input::<T>(rank, at));
+        let inputs = (0..size).map(|rank| self.input::<T>(rank, size, at));
         match self {
             Self::Sum => inputs.sum(),
             Self::Prod => inputs.product(),
@@ -76,12 +79,16 @@ fn of_type<T: Number>(suite: &mut Suite, f: &Fixture) {
 
 fn with_operator<T: Number>(suite: &mut Suite, f: &Fixture, model: Model, op: impl Reduction<T>) {
     let (comm, rank, size, root) = (&f.comm, f.rank, f.size, f.size - 1);
-    let input = |len| f.upload(&periodic(len, |at| T::new(model.input::<T>(rank, at))));
+    let input = |len| {
+        f.upload(&periodic(len, |at| {
+            T::new(model.input::<T>(rank, size, at))
+        }))
+    };
     // Checks that `got` is the result from position `start` on.
     let check = |got: &[T], start: usize| {
         let want = periodic(start + got.len(), |at| T::new(model.result::<T>(size, at)));
-        // Only a division by three, or more ranks than four, can round.
-        let rounds = size > 4 || (model == Model::Avg && !size.is_power_of_two());
+        // Only a division can round.
+        let rounds = model == Model::Avg && !size.is_power_of_two();
         let slack = if rounds {
             T::EPSILON * size as f64
         } else {
