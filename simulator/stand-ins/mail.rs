@@ -99,6 +99,19 @@ pub async fn taken(topic: Topic) {
     on_ring(|| (!path.exists()).then_some(())).await;
 }
 
+/// Sets a flag that any number of ranks may set and see.
+pub fn raise(topic: Topic) -> Result {
+    fs::write(topic.path(), []).map_err(failed)?;
+    doorbell::ring();
+    Ok(())
+}
+
+/// Waits until a flag is set.
+pub async fn raised(topic: Topic) {
+    let path = topic.path();
+    on_ring(|| path.exists().then_some(())).await;
+}
+
 /// Appends what the sender thinks that it is doing, for the reader to compare.
 pub fn seal(mut data: Vec<u8>, label: &str) -> Vec<u8> {
     data.extend(label.bytes());

@@ -73,15 +73,12 @@ pub async fn all(mut works: Vec<Work>) -> Result {
     .await
 }
 
-/// Runs `future`, or gives `None` as soon as `stop` holds.
+/// Runs `future`, or gives `None` if it has to wait while `stop` holds.
 pub async fn unless<F: Future>(stop: impl Fn() -> bool, future: F) -> Option<F::Output> {
     let mut future = pin!(future);
-    until(|| {
-        if stop() {
-            Some(None)
-        } else {
-            poll(future.as_mut()).map(Some)
-        }
+    until(|| match poll(future.as_mut()) {
+        None if !stop() => None,
+        output => Some(output),
     })
     .await
 }

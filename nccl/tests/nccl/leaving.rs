@@ -4,10 +4,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anyhow::ensure;
-use cudarc::driver::DevicePtr;
-use nccl::{Shared, Signal, WindowOptions};
+use cudarc::driver::{CudaSlice, DevicePtr};
+use nccl::{Communicator, Job, Shared, Signal, WindowOptions};
 
 use crate::{assert_error, connect, patient, pause, put_error_aside};
+
+/// Also makes the first transfer each way between two ranks, which blocks until both call it.
+fn connect_pair(job: &Job) -> anyhow::Result<(Communicator, CudaSlice<f32>)> {
+    let (comm, values) = connect(job)?;
+    let (mut inbox, peer) = (values.try_clone()?, 1 - comm.rank());
+    comm.group(|it| it.send(&values, peer).and(it.recv(&mut inbox, peer)))?;
+    comm.synchronize()?;
+    Ok((comm, values))
+}
 
 #[test]
 fn a_wait_for_a_signal_ends_when_its_sender_leaves() {
@@ -29,7 +38,7 @@ fn a_wait_for_a_signal_ends_when_its_sender_leaves() {
 #[test]
 fn a_rank_with_an_unmatched_receive_gets_through_its_drops() {
     patient(2).expect_failure("rank 0 has heard").run(|job| {
-        let (comm, mut values) = connect(job)?;
+        let (comm, mut values) = connect_pair(job)?;
         if job.rank() == 1 {
             let _memory = [comm.alloc::<u8>(8)?, comm.alloc::<u8>(8)?];
             comm.recv(&mut values, 0)?;
@@ -58,7 +67,7 @@ fn a_destroy_that_waits_for_the_peers_does_not_hold_up_an_error() {
 #[test]
 fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
     patient(2).run(|job| {
-        let (comm, mut values) = connect(job)?;
+        let (comm, mut values) = connect_pair(job)?;
         if job.rank() == 1 {
             comm.send(&comm.stream().clone_htod(&[7.0f32; 8])?, 0)?;
             drop(comm);
@@ -77,7 +86,7 @@ fn a_send_that_outlasts_the_drop_arrives_before_its_process_ends() {
 fn memory_whose_free_was_put_off_makes_room_for_the_next_allocation() {
     const MOST: usize = 20 << 20;
     patient(2).env("GPUCOMM_SIM_MEMORY_MB", "32").run(|job| {
-        let (comm, mut values) = connect(job)?;
+        let (comm, mut values) = connect_pair(job)?;
         if job.rank() == 0 {
             job.barrier()?;
             return Ok(comm.send(&values, 1)?);
@@ -101,7 +110,7 @@ fn an_owner_that_panics_when_it_is_freed_frees_no_memory_in_use() {
         }
     }
     patient(2).run(|job| {
-        let (comm, mut values) = connect(job)?;
+        let (comm, mut values) = connect_pair(job)?;
         if job.rank() == 0 {
             for _ in 0..2 {
                 job.barrier()?;

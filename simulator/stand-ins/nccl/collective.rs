@@ -1,18 +1,21 @@
 //! The collectives. Each rank sends what it has to all, and works out its own part of the result.
 
 use std::ffi::c_int;
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::communicator::Communicator;
 use super::config::{self, Versioned};
 use super::group::{self, Role};
+use super::link::Link;
 use super::reduction::{self, Reduction};
 use super::{INVALID_ARGUMENT, call_since};
 use crate::cuda::stream::Handle;
 use crate::ffi::{Result, Status, ensure};
+use crate::mail;
 use crate::memory::{self, Address};
 use crate::settings::Version;
-use crate::task::Task;
+use crate::task::{self, Task};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pattern {
@@ -127,12 +130,42 @@ impl Collective {
         Ok(())
     }
 
+    /// Gives every rank's part, or `None` if a rank was revoked first. Such a rank's kernel passes on
+    /// what it has, so its peers finish too, with no result and no error.
+    async fn exchange(&self, mine: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
+        let communicator = &self.communicator;
+        let abandoned = communicator.next("abandoned", "");
+        let mut is_abandoned = pin!(mail::raised(abandoned));
+        let mut parts = pin!(communicator.device.exchange(&self.label, mine));
+        task::until(|| match task::poll(parts.as_mut()) {
+            _ if task::poll(is_abandoned.as_mut()).is_some() => Some(Ok(None)),
+            None if communicator.is_revoked() => Some(mail::raise(abandoned).map(|()| None)),
+            parts => parts.map(|parts| parts.map(Some)),
+        })
+        .await
+    }
+
+    fn links(&self) -> Vec<Link> {
+        let (rank, peers) = (self.communicator.rank(), 0..self.communicator.size());
+        let (to_all, from_all) = (peers.clone().map(Link::To), peers.map(Link::From));
+        match self.pattern {
+            Pattern::AlltoAll => to_all.chain(from_all).collect(),
+            Pattern::Gather if rank == self.root => from_all.collect(),
+            Pattern::Gather => vec![Link::To(self.root)],
+            Pattern::Scatter if rank == self.root => to_all.collect(),
+            Pattern::Scatter => vec![Link::From(self.root)],
+            _ => vec![Link::Ring],
+        }
+    }
+
     async fn run(self: Arc<Self>) -> Result {
         let mut mine = memory::read(self.send.0, self.send.1)?;
         if let Some(reduction) = &self.reduction {
             reduction.prepare(&mut mine)?;
         }
-        let parts = self.communicator.device.exchange(&self.label, mine).await?;
+        let Some(parts) = self.exchange(mine).await? else {
+            return Ok(());
+        };
         // A GPU may read its input until the very end.
         memory::check(self.send.0, self.send.1)?;
         if self.receive.1 == 0 {
@@ -178,9 +211,16 @@ fn issue(
         if call.count == 0 {
             return Ok(());
         }
-        let communicator = collective.communicator.clone();
+        let (communicator, links) = (collective.communicator.clone(), collective.links());
         let task = Task::new(name, move || collective.clone().run());
-        group::launch(&communicator, call.stream, Role::Ordered, task, event)
+        group::launch(
+            &communicator,
+            call.stream,
+            Role::Ordered,
+            links,
+            task,
+            event,
+        )
     })
 }
 

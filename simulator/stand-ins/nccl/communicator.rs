@@ -1,11 +1,12 @@
 //! The state behind an `ncclComm_t`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::config::Config;
+use super::link::Link;
 use super::{IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, call, cuda_failed, remember};
 use crate::cuda::context::Context;
 use crate::ffi::{Failure, Handles, Out, Result, Status, ensure, lock};
@@ -28,6 +29,8 @@ pub struct Communicator {
     /// For operations that meet on the GPU.
     pub device: Peers,
     pub series: Series,
+    /// The connections that have been made.
+    pub links: Mutex<BTreeSet<Link>>,
     /// Cloned by each captured operation.
     pub graphs: Arc<()>,
     pub suspended: AtomicBool,
@@ -55,6 +58,7 @@ impl Communicator {
             host: Peers::new(topic.and("host"), rank, size),
             device: Peers::new(topic.and("device"), rank, size),
             series: Series::default(),
+            links: Mutex::default(),
             graphs: Arc::default(),
             suspended: false.into(),
             finalized: false.into(),
@@ -142,10 +146,14 @@ impl Communicator {
         series.and(*count)
     }
 
-    /// Ends the operations on the GPU, now and in future.
+    /// Has the operations on the GPU stop waiting for peers. Those in the queue still run.
     pub fn revoke(&self) {
         self.revoked.store(true, Ordering::SeqCst);
         doorbell::ring();
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.revoked.load(Ordering::SeqCst)
     }
 
     /// Waits for the operations that have been launched.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::communicator::Communicator;
+use super::link::Link;
 use super::{
-    IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, UNHANDLED_CUDA_ERROR, call, call_since,
-    cuda_failed,
+    IN_PROGRESS, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE, UNHANDLED_CUDA_ERROR, call,
+    call_since, cuda_failed,
 };
 use crate::cuda::status::LAUNCH_FAILED;
 use crate::cuda::{event, stream};
@@ -33,6 +34,7 @@ pub enum Role {
 struct Operation {
     stream: StreamId,
     role: Role,
+    links: Vec<Link>,
     task: Task,
     launch_event: Option<usize>,
 }
@@ -89,11 +91,12 @@ fn add(communicator: &Arc<Communicator>, put: impl FnOnce(&mut Batch)) -> Result
     Ok(())
 }
 
-/// Adds an operation for the GPU.
+/// Adds an operation for the GPU, which is launched once its `links` are connected.
 pub fn launch(
     communicator: &Arc<Communicator>,
     stream: stream::Handle,
     role: Role,
+    links: Vec<Link>,
     task: Task,
     launch_event: Option<usize>,
 ) -> Result {
@@ -111,6 +114,7 @@ pub fn launch(
         batch.operations.push(Operation {
             stream,
             role,
+            links,
             task,
             launch_event,
         })
@@ -139,9 +143,7 @@ fn run(batches: Vec<Batch>) -> Result {
         .iter()
         .try_for_each(Batch::check_transfers_to_self)?;
     if blocking == batches.len() {
-        return task::block_on(task::all(
-            batches.into_iter().map(Batch::into_work).collect(),
-        ));
+        return task::block_on(into_work(batches));
     }
 
     // Non-blocking calls advance only when the program asks about one of the communicators, so
@@ -150,9 +152,7 @@ fn run(batches: Vec<Batch>) -> Result {
         .iter()
         .map(|batch| batch.communicator.clone())
         .collect();
-    let whole: Work = Box::pin(task::all(
-        batches.into_iter().map(Batch::into_work).collect(),
-    ));
+    let whole = into_work(batches);
     let shared = Arc::new(std::sync::Mutex::new((whole, None)));
     for communicator in communicators {
         let shared = shared.clone();
@@ -185,23 +185,39 @@ impl Batch {
         Ok(())
     }
 
-    fn into_work(self) -> Work {
-        let Self {
-            communicator,
-            operations,
-            jobs,
-        } = self;
-        Box::pin(async move {
-            let aborted = || communicator.aborted.load(Ordering::SeqCst);
+    /// The jobs one by one, and then all new connections at once. A revoke interrupts them.
+    fn take_host_work(&mut self) -> Work {
+        let (communicator, jobs) = (self.communicator.clone(), std::mem::take(&mut self.jobs));
+        let links = self.operations.iter().flat_map(|it| &it.links);
+        let links = links
+            .filter_map(|link| link.connect(&communicator))
+            .collect();
+        let was_revoked = communicator.is_revoked();
+        let is_stopped = move || {
+            communicator.aborted.load(Ordering::SeqCst) || !was_revoked && communicator.is_revoked()
+        };
+        let work = async move {
             for job in jobs {
-                let outcome = task::unless(aborted, job).await;
-                outcome.unwrap_or_else(|| {
-                    Err(Failure::new(INVALID_USAGE, "the communicator was aborted"))
-                })?;
+                job.await?;
             }
-            submit(communicator, operations).map_err(cuda_failed)
+            task::all(links).await
+        };
+        Box::pin(async move {
+            let outcome = task::unless(is_stopped, work).await;
+            outcome.unwrap_or(Err(Failure::quiet(INTERNAL_ERROR)))
         })
     }
+}
+
+/// Launches the batches in their order, once the host's work for all of them is done.
+fn into_work(mut batches: Vec<Batch>) -> Work {
+    let on_host = batches.iter_mut().map(Batch::take_host_work).collect();
+    Box::pin(async move {
+        task::all(on_host).await?;
+        batches
+            .into_iter()
+            .try_for_each(|batch| submit(batch.communicator, batch.operations).map_err(cuda_failed))
+    })
 }
 
 /// Puts the operations on their first stream as one, and makes that a point of all their streams.
@@ -255,24 +271,25 @@ fn submit(communicator: Arc<Communicator>, operations: Vec<Operation>) -> Result
 }
 
 async fn execute(communicator: Arc<Communicator>, operations: Arc<[Operation]>) -> Result {
-    let transfers = operations
-        .iter()
-        .filter(|operation| operation.role != Role::Ordered);
-    let mut works: Vec<_> = transfers
-        .map(|operation| (operation.task.start)())
-        .collect();
+    // After a revoke an operation still sends what its buffer holds, and only does not wait.
+    let start = |operation: &Operation| -> Work {
+        let (communicator, start) = (communicator.clone(), operation.task.start.clone());
+        Box::pin(async move {
+            let outcome = task::unless(move || communicator.is_revoked(), start()).await;
+            outcome.unwrap_or(Ok(()))
+        })
+    };
+    let (ordered, transfers): (Vec<_>, Vec<_>) =
+        operations.iter().partition(|it| it.role == Role::Ordered);
+    let ordered: Vec<_> = ordered.into_iter().map(start).collect();
+    let mut works: Vec<_> = transfers.into_iter().map(start).collect();
     works.push(Box::pin(async move {
-        for operation in operations.iter() {
-            if operation.role == Role::Ordered {
-                (operation.task.start)().await?;
-            }
+        for work in ordered {
+            work.await?;
         }
         Ok(())
     }));
-    let revoked = || communicator.revoked.load(Ordering::SeqCst);
-    let outcome = task::unless(revoked, task::all(works))
-        .await
-        .unwrap_or(Ok(()));
+    let outcome = task::all(works).await;
     outcome.inspect_err(|failure| {
         let mismatch = failure.status == LAUNCH_FAILED;
         communicator.fail(

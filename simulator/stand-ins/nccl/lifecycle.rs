@@ -40,7 +40,7 @@ extern "C" fn ncclCommFinalize(handle: usize) -> Status {
     call_since(Version(2, 14, 0), "ncclCommFinalize", || {
         let communicator = Communicator::ready(handle)?;
         ensure!(
-            !communicator.revoked.load(Ordering::SeqCst),
+            !communicator.is_revoked(),
             INVALID_USAGE,
             "the communicator is revoked"
         );
@@ -74,6 +74,7 @@ extern "C" fn ncclCommAbort(handle: usize) -> Status {
             communicator.aborted.store(true, Ordering::SeqCst);
             communicator.revoke();
             lock(&communicator.in_progress).take();
+            task::block_on(communicator.drain());
             wait_for_graphs("ncclCommAbort", &communicator);
         }
         Ok(())
@@ -85,8 +86,7 @@ extern "C" fn ncclCommRevoke(handle: usize, flags: c_int) -> Status {
     call_since(Version(2, 28, 7), "ncclCommRevoke", || {
         ensure!(flags == 0, INVALID_ARGUMENT, "the flags must be 0");
         let communicator = Communicator::ready(handle)?;
-        let ended = communicator.revoked.load(Ordering::SeqCst)
-            || communicator.finalized.load(Ordering::SeqCst);
+        let ended = communicator.is_revoked() || communicator.finalized.load(Ordering::SeqCst);
         ensure!(
             !ended,
             INVALID_ARGUMENT,

@@ -6,6 +6,7 @@ mod config;
 mod group;
 mod init;
 mod lifecycle;
+mod link;
 mod memory;
 mod one_sided;
 mod reduction;
@@ -18,6 +19,7 @@ use crate::ffi::{self, Failure, Out, Result, Status, ensure, lock, unsupported};
 use crate::settings::{SETTINGS, Version};
 
 const UNHANDLED_CUDA_ERROR: Status = 1;
+const INTERNAL_ERROR: Status = 3;
 const INVALID_ARGUMENT: Status = 4;
 const INVALID_USAGE: Status = 5;
 const IN_PROGRESS: Status = 7;

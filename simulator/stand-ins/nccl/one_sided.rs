@@ -73,7 +73,7 @@ fn put(
         let message = [&target.to_ne_bytes()[..], &memory::read(source, len)?].concat();
         mail::post([sender.next(series, "send")], &message)
     });
-    group::launch(&communicator, stream, Role::Ordered, task, None)
+    group::launch(&communicator, stream, Role::Ordered, Vec::new(), task, None)
 }
 
 #[unsafe(no_mangle)]
@@ -185,6 +185,6 @@ extern "C" fn ncclWaitSignal(
         let task = Task::new("ncclWaitSignal", move || {
             wait(waiter.clone(), waits.clone())
         });
-        group::launch(&communicator, stream, Role::Ordered, task, None)
+        group::launch(&communicator, stream, Role::Ordered, Vec::new(), task, None)
     })
 }

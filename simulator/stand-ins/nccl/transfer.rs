@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::communicator::Communicator;
 use super::group::{self, Role};
+use super::link::Link;
 use super::{call, reduction};
 use crate::cuda::status::LAUNCH_FAILED;
 use crate::cuda::stream::Handle;
@@ -90,7 +91,14 @@ extern "C" fn ncclSend(
         let transfer = Transfer::new(source, count, element, peer, handle)?;
         let (communicator, peer) = (transfer.communicator.clone(), transfer.peer);
         let task = Task::new("ncclSend", move || transfer.clone().send());
-        group::launch(&communicator, stream, Role::Send { peer }, task, None)
+        group::launch(
+            &communicator,
+            stream,
+            Role::Send { peer },
+            vec![Link::To(peer)],
+            task,
+            None,
+        )
     })
 }
 
@@ -107,6 +115,13 @@ extern "C" fn ncclRecv(
         let transfer = Transfer::new(target, count, element, peer, handle)?;
         let (communicator, peer) = (transfer.communicator.clone(), transfer.peer);
         let task = Task::new("ncclRecv", move || transfer.clone().receive());
-        group::launch(&communicator, stream, Role::Receive { peer }, task, None)
+        group::launch(
+            &communicator,
+            stream,
+            Role::Receive { peer },
+            vec![Link::From(peer)],
+            task,
+            None,
+        )
     })
 }

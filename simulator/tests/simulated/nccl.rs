@@ -51,10 +51,58 @@ impl Rank {
             stream,
             data,
         };
-        while this.state()? == IN_PROGRESS {
+        this.await_launch()?;
+        Ok(this)
+    }
+
+    /// Also makes the first collective, which leaves the data as it is.
+    fn connect_warm(job: &Job, blocking: bool) -> Result<Self> {
+        let mut this = Self::connect(job, blocking)?;
+        this.sum()?;
+        this.await_launch()?;
+        let values = [job.rank() as i32 + 1; 4];
+        this.stream.memcpy_htod(&values, &mut this.data)?;
+        this.stream.synchronize()?;
+        Ok(this)
+    }
+
+    fn await_launch(&self) -> Result<()> {
+        while self.state()? == IN_PROGRESS {
             thread::sleep(Duration::from_millis(1));
         }
-        Ok(this)
+        Ok(())
+    }
+
+    /// Sends the data to `peer`, or receives it from there.
+    fn transfer(&self, sends: bool, peer: i32) -> Result<ncclResult_t> {
+        let (nccl, stream) = (self.nccl, self.stream.cu_stream().cast());
+        Ok(match sends {
+            true => c!(nccl.ncclSend()?(
+                self.at(0),
+                4,
+                INT,
+                peer,
+                self.comm,
+                stream
+            )),
+            false => c!(nccl.ncclRecv()?(
+                self.at(0),
+                4,
+                INT,
+                peer,
+                self.comm,
+                stream
+            )),
+        })
+    }
+
+    /// Starts to revoke on another thread, after `millis`.
+    fn revoke(&self, millis: u64) -> Result<thread::JoinHandle<()>> {
+        let (revoke, comm) = (self.nccl.ncclCommRevoke()?, self.comm as usize);
+        Ok(thread::spawn(move || {
+            thread::sleep(Duration::from_millis(millis));
+            assert_eq!(c!(revoke(comm as _, 0)), OK)
+        }))
     }
 
     fn state(&self) -> Result<ncclResult_t> {
@@ -129,7 +177,7 @@ fn a_group_launches_at_its_end_and_not_at_all_after_an_error() {
 #[test]
 fn in_progress_means_not_launched_yet() {
     frozen(2).run(|job| {
-        let rank = Rank::connect(job, false)?;
+        let rank = Rank::connect_warm(job, false)?;
         assert_eq!([rank.sum()?, rank.state()?], [IN_PROGRESS; 2]);
         assert_eq!(rank.first()?, job.rank() as i32 + 1);
         assert_eq!(rank.sum()?, INVALID_ARGUMENT);
@@ -178,7 +226,7 @@ fn a_mismatch_fails_every_rank_and_names_both_calls() {
 #[test]
 fn an_operation_waits_for_an_absent_peer_until_it_is_aborted() {
     frozen(2).run(|job| {
-        let rank = Rank::connect(job, true)?;
+        let rank = Rank::connect_warm(job, true)?;
         if job.rank() == 0 {
             assert_eq!(rank.sum()?, OK);
             assert!(rank.stays_busy());
@@ -188,6 +236,65 @@ fn an_operation_waits_for_an_absent_peer_until_it_is_aborted() {
             assert_eq!(rank.sum()?, INVALID_ARGUMENT);
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_first_call_blocks_the_host_until_the_peer_makes_it_or_a_revoke_comes() {
+    for is_transfer in [false, true] {
+        frozen(2).run(|job| {
+            let (met, unmet) = (Rank::connect(job, true)?, Rank::connect(job, true)?);
+            let call = |rank: &Rank| match is_transfer {
+                true => rank.transfer(job.rank() == 0, 1 - job.rank() as i32),
+                false => rank.sum(),
+            };
+            assert_eq!(call(&met)?, OK);
+            if job.rank() == 0 {
+                assert_eq!(call(&met)?, OK);
+                let revoking = unmet.revoke(300)?;
+                assert_eq!(call(&unmet)?, ncclResult_t::ncclInternalError);
+                revoking.join().unwrap();
+            }
+            Ok(job.barrier()?)
+        });
+    }
+}
+
+#[test]
+fn a_revoke_waits_for_the_queue_whose_kernel_still_sends_its_unfinished_buffer() {
+    frozen(2).run(|job| {
+        let first = Rank::connect_warm(job, true)?;
+        let mut second = Rank::connect_warm(job, true)?;
+        if job.rank() == 1 {
+            // Rank 0 adds its own 1, where its first sum would have given 3.
+            assert_eq!((second.sum()?, second.first()?), (OK, 2 + 1));
+            assert_eq!(second.state()?, OK);
+            return Ok(());
+        }
+        assert_eq!(first.sum()?, OK);
+        (second.stream, second.data) = (first.stream.clone(), first.data.try_clone()?);
+        assert_eq!(second.sum()?, OK);
+        let revoking = second.revoke(0)?;
+        assert!(first.stays_busy() && !revoking.is_finished());
+        first.revoke(0)?.join().unwrap();
+        revoking.join().unwrap();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_revoked_rank_lets_its_peers_finish_a_collective_with_no_result() {
+    frozen(3).run(|job| {
+        let rank = Rank::connect_warm(job, true)?;
+        if job.rank() > 0 {
+            assert_eq!(rank.sum()?, OK);
+        }
+        match job.rank() {
+            1 => rank.revoke(0)?.join().unwrap(),
+            2 => assert_eq!((rank.first()?, rank.state()?), (3, OK), "6 is right"),
+            _ => {}
+        }
+        Ok(job.barrier()?)
     });
 }
 
