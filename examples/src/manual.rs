@@ -36,6 +36,9 @@ mod nvshmem {}
 #[doc = include_str!("../../docs/performance.md")]
 mod performance {}
 
+#[doc = include_str!("../../docs/process.md")]
+mod process {}
+
 #[doc = include_str!("../../docs/running.md")]
 mod running {}
 

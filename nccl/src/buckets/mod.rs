@@ -254,9 +254,13 @@ impl<T: Element> Buckets<T> {
     /// Reduces all that remains, and has the communicator's stream wait for the results. The next
     /// round may then begin. Collective, stream-ordered.
     ///
+    /// A tensor that was not packed in this round, and of which no view exists, counts as zeros.
+    ///
     /// # Errors
     ///
-    /// Returns only the [common errors](Communicator#common-errors).
+    /// Returns [`Error::Usage`] if a tensor has a view, and was filled in earlier rounds but not in
+    /// this one. Nothing has then been reduced, and the call can be made again. See also the
+    /// [common errors](Communicator#common-errors).
     ///
     /// # Examples
     ///

@@ -25,8 +25,9 @@ use crate::{Error, Result, Tuning};
 /// once, whichever stream owns them. A *collective* is called by every rank, in the same order,
 /// with the same counts, type, operator and root. Checked mode (`GPUCOMM_CHECK=1`) verifies that.
 ///
-/// Wait with [`synchronize`](Self::synchronize) before you trust a result. A failure also releases
-/// the stream, so cudarc's own waits return success over unfinished data.
+/// Wait with [`synchronize`](Self::synchronize), which returns the error if a peer fails. cudarc's
+/// own waits cannot return it. So a failure holds the stream until a call has returned the error,
+/// and ends a process that makes no such call within a [grace period](crate::process::set_grace).
 ///
 /// # Common errors
 ///
@@ -55,7 +56,8 @@ use crate::{Error, Result, Tuning};
 ///
 /// # Threads
 ///
-/// It is `Send + Sync`: calls take a lock for their GPU, which is never held across a wait.
+/// It is `Send + Sync`: each communicator has its own lock, so threads that use different ones do
+/// not wait for each other. Only communicators that share resources also share a lock.
 ///
 /// ```
 /// fn shareable<T: Send + Sync + 'static>() {}
@@ -247,6 +249,9 @@ impl Communicator {
 
     /// Ends this rank's operations, but leaves the communicator fit to [`split`](Self::split) or
     /// [`shrink`](Self::shrink). Blocking; every rank calls it. Needs NCCL 2.28.7.
+    ///
+    /// An operation that does not finish within a second would leave wrong data. The revoke then
+    /// counts as a failure of the communicator, and of all else that this GPU has in flight.
     ///
     /// # Errors
     ///

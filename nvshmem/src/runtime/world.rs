@@ -237,7 +237,8 @@ impl World {
     /// Blocks until `stream` has finished its work.
     ///
     /// Unlike cudarc's own `synchronize`, it returns an error when a PE fails or the job's deadline
-    /// passes. If the GPU is then stuck waiting for that PE, the process ends two seconds later.
+    /// passes. If the GPU is then stuck waiting for that PE, the process ends after a
+    /// [grace period](crate::process::set_grace).
     ///
     /// # Errors
     ///
