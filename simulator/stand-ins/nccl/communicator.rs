@@ -146,9 +146,11 @@ impl Communicator {
         series.and(*count)
     }
 
-    /// Has the operations on the GPU stop waiting for peers. Those in the queue still run.
+    /// Ends a call in progress, and has the operations on the GPU stop waiting for peers. Those in
+    /// the queue still run.
     pub fn revoke(&self) {
         self.revoked.store(true, Ordering::SeqCst);
+        lock(&self.in_progress).take();
         doorbell::ring();
     }
 

@@ -185,35 +185,37 @@ impl Batch {
         Ok(())
     }
 
-    /// The jobs one by one, and then all new connections at once. A revoke interrupts them.
+    /// The jobs one by one, and then all new connections at once.
     fn take_host_work(&mut self) -> Work {
-        let (communicator, jobs) = (self.communicator.clone(), std::mem::take(&mut self.jobs));
+        let jobs = std::mem::take(&mut self.jobs);
         let links = self.operations.iter().flat_map(|it| &it.links);
         let links = links
-            .filter_map(|link| link.connect(&communicator))
+            .filter_map(|link| link.connect(&self.communicator))
             .collect();
-        let was_revoked = communicator.is_revoked();
-        let is_stopped = move || {
-            communicator.aborted.load(Ordering::SeqCst) || !was_revoked && communicator.is_revoked()
-        };
-        let work = async move {
+        Box::pin(async move {
             for job in jobs {
                 job.await?;
             }
             task::all(links).await
-        };
-        Box::pin(async move {
-            let outcome = task::unless(is_stopped, work).await;
-            outcome.unwrap_or(Err(Failure::quiet(INTERNAL_ERROR)))
         })
+    }
+
+    /// Tells whether the communicator has been aborted, or has been revoked since now.
+    fn interruption(&self) -> impl Fn() -> bool + use<> {
+        let (it, was_revoked) = (self.communicator.clone(), self.communicator.is_revoked());
+        move || it.aborted.load(Ordering::SeqCst) || !was_revoked && it.is_revoked()
     }
 }
 
 /// Launches the batches in their order, once the host's work for all of them is done.
 fn into_work(mut batches: Vec<Batch>) -> Work {
     let on_host = batches.iter_mut().map(Batch::take_host_work).collect();
+    let interruptions: Vec<_> = batches.iter().map(Batch::interruption).collect();
     Box::pin(async move {
-        task::all(on_host).await?;
+        let is_interrupted = || interruptions.iter().any(|it| it());
+        let outcome = task::unless(is_interrupted, task::all(on_host)).await;
+        let outcome = outcome.filter(|_| !is_interrupted());
+        outcome.unwrap_or(Err(Failure::quiet(INTERNAL_ERROR)))?;
         batches
             .into_iter()
             .try_for_each(|batch| submit(batch.communicator, batch.operations).map_err(cuda_failed))

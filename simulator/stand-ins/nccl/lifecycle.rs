@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::communicator::{COMMUNICATORS, Communicator, FOOTPRINT};
 use super::{INVALID_ARGUMENT, INVALID_USAGE, call, call_since, group};
-use crate::ffi::{Failure, Out, Result, Status, ensure, lock, say};
+use crate::ffi::{Failure, Out, Result, Status, ensure, say};
 use crate::settings::Version;
 use crate::{engine, task};
 
@@ -73,7 +73,6 @@ extern "C" fn ncclCommAbort(handle: usize) -> Status {
             let communicator = COMMUNICATORS.remove(handle)?;
             communicator.aborted.store(true, Ordering::SeqCst);
             communicator.revoke();
-            lock(&communicator.in_progress).take();
             task::block_on(communicator.drain());
             wait_for_graphs("ncclCommAbort", &communicator);
         }
@@ -85,7 +84,7 @@ extern "C" fn ncclCommAbort(handle: usize) -> Status {
 extern "C" fn ncclCommRevoke(handle: usize, flags: c_int) -> Status {
     call_since(Version(2, 28, 7), "ncclCommRevoke", || {
         ensure!(flags == 0, INVALID_ARGUMENT, "the flags must be 0");
-        let communicator = Communicator::ready(handle)?;
+        let communicator = COMMUNICATORS.get(handle)?;
         let ended = communicator.is_revoked() || communicator.finalized.load(Ordering::SeqCst);
         ensure!(
             !ended,
