@@ -136,7 +136,6 @@ impl<T: Waitable> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.runtime().enter(stream)?;
-        self.runtime().require_mps("wait_until")?;
         let mut values = values.lease(stream)?.tentative();
         check_len(
             "wait_until_each",
@@ -144,6 +143,7 @@ impl<T: Waitable> Symmetric<T> {
             self.len(),
             values.len(),
         )?;
+        self.runtime().require_mps("wait_until")?;
         values.confirm();
         self.wait(
             T::each(self.runtime().library)?,
