@@ -3,7 +3,10 @@
 use std::{
     cell::Cell,
     collections::VecDeque,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
@@ -23,6 +26,7 @@ static ANY_THREAD: Told = Told(Mutex::new(VecDeque::new()));
 
 thread_local! {
     static THIS_THREAD: Arc<Told> = Arc::default();
+    static KEY: Cell<usize> = const { Cell::new(0) };
     static IS_UNSEEN: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -83,8 +87,12 @@ pub(super) fn is_unseen() -> bool {
     IS_UNSEEN.get()
 }
 
-/// A number that no other living thread has.
+/// A number that no other thread has had, and that is not 0.
 #[inline(always)]
 pub(super) fn thread_key() -> usize {
-    IS_UNSEEN.with(|local| std::ptr::from_ref(local).addr())
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    if KEY.get() == 0 {
+        KEY.set(THREADS.fetch_add(1, Relaxed) + 1);
+    }
+    KEY.get()
 }

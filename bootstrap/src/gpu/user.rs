@@ -4,7 +4,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     streams::{CAPTURING, Owner, TrackedStream, is_of},
-    told::{Caller, Incident},
+    told::{self, Caller, Incident},
 };
 use crate::control::{ChannelState, Member, Session};
 
@@ -31,8 +31,9 @@ pub struct GpuUser {
     /// Whether this process can end its operations. Otherwise they are another framework's.
     pub(super) is_owned: bool,
     has_uncounted_work: AtomicBool,
-    /// The thread that is most likely the one inside the library.
+    /// The thread that entered the library last, and its key.
     pub(super) caller: Mutex<Caller>,
+    caller_key: AtomicUsize,
     /// What the release runs. `None` once it has.
     pub(super) actions: Mutex<Option<Vec<Action>>>,
     streams: Mutex<Vec<Arc<TrackedStream>>>,
@@ -54,6 +55,7 @@ impl GpuUser {
             is_owned,
             has_uncounted_work: AtomicBool::new(false),
             caller: Mutex::default(),
+            caller_key: AtomicUsize::new(0),
             actions: Mutex::new(Some(Vec::new())),
             streams: Mutex::default(),
         }
@@ -112,7 +114,6 @@ impl GpuUser {
         let (last, owner) = (stream.last(), self.id | Owner::from(team.unwrap_or(0)));
         if last != owner && (team.is_some() || !is_of(last, self.id)) {
             stream.open(owner, is_before);
-            self.note_caller();
         }
     }
 
@@ -123,9 +124,13 @@ impl GpuUser {
         self.has_uncounted_work.store(true, Relaxed);
     }
 
-    /// Notes that this thread is about to call the library.
+    /// Notes that this thread is about to call the library, under a lock that keeps others out.
+    #[inline(always)]
     pub fn note_caller(&self) {
-        *self.caller.lock() = Caller::current();
+        if self.caller_key.load(Relaxed) != told::thread_key() {
+            self.caller_key.store(told::thread_key(), Relaxed);
+            *self.caller.lock() = Caller::current();
+        }
     }
 
     /// Marks the end of all that `stream` holds now.

@@ -75,6 +75,7 @@ impl Core {
     #[inline(always)]
     fn locked_alone<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let state = self.lock(&self.raw.state, name)?;
+        self.channel.gpu().note_caller();
         let _stuck = self.channel.launching();
         self.check_state(name, *state, &[State::Active])?;
         // A launch must not begin once the release may have been judged safe.
