@@ -14,6 +14,7 @@ use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, Shared};
 
 use self::fill::{Contents, Fill};
 use self::pack::{Packer, Transfer};
+use crate::comm::Background;
 use crate::ops::{Args, recycle};
 use crate::{Communicator, Error, ReduceOp, Result};
 
@@ -126,8 +127,11 @@ impl<T: Element> Buckets<T> {
         }
         let too_large = || Error::usage(NAME, "the lengths add up to more than memory can hold");
         let (tensors, buckets) = lay_out(lengths, size_of::<T>(), bytes).ok_or_else(too_large)?;
-        let context = &comm.core.context;
-        let side = comm.with_stream(&context.new_stream()?)?;
+        // A context's first stream and a new module wait for the whole GPU, which a failure may hold.
+        let context = comm.core.context.clone();
+        let made = Background::start(move || Ok((context.new_stream()?, Packer::new(&context))))?;
+        let (side, packer) = comm.core.channel.wait(NAME, None, || made.poll())?;
+        let side = comm.with_stream(&side)?;
         let flat = Shared::new(
             comm.stream()
                 .alloc_zeros(tensors.last().map_or(0, |last| last.end))?,
@@ -145,7 +149,7 @@ impl<T: Element> Buckets<T> {
             buckets,
             leading: 0,
             launched: 0,
-            packer: Packer::new(context),
+            packer,
             leases: Vec::new(),
         })
     }

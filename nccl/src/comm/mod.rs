@@ -31,3 +31,4 @@ pub(crate) use locks::{in_lock_order, locked_all};
 pub(crate) use raw_comm::{RawComm, State, Stop};
 pub(crate) use registered::{Entry, Registered};
 use streams::OpStream;
+pub(crate) use thread::Background;

@@ -154,19 +154,46 @@ fn graphs_and_buckets_are_held_as_other_work_is() {
     }
 }
 
+/// The first stream that a context makes waits for all its work.
+#[test]
+fn making_buckets_behind_held_work_returns_the_error() {
+    patient(2).run(|job| {
+        let stream = job.device()?.default_stream();
+        let comm = Communicator::connect(job, &stream)?;
+        let mut values = stream.alloc_zeros::<f32>(8)?;
+        comm.barrier()?;
+        if job.rank() == 1 {
+            job.barrier()?;
+            pause(500);
+            comm.abort();
+            return Ok(());
+        }
+        comm.all_reduce_in_place(&mut values, Sum)?;
+        job.barrier()?;
+        assert_error(Buckets::<f32>::new(&comm, &[8], Sum), &["rank 1 failed"]);
+        Ok(())
+    });
+}
+
 #[test]
 fn a_thread_that_was_not_told_stays_held_although_another_was() {
     patient(2).run(|job| {
         let ((first, mut ours), (second, mut theirs)) = (connect(job)?, connect(job)?);
         first.barrier()?;
         second.barrier()?;
+        let mut warm = second.stream().alloc_zeros::<f32>(8)?;
         if job.rank() == 1 {
+            second.all_reduce_in_place(&mut warm, Sum)?;
+            second.synchronize()?;
             job.barrier()?;
             first.abort();
             return Ok(job.barrier()?);
         }
         let has_data = AtomicBool::new(false);
         thread::scope(|scope| {
+            // The next thread may get this one's memory, and must not be taken for it.
+            let earlier = scope.spawn(|| second.all_reduce_in_place(&mut warm, Sum));
+            earlier.join().unwrap()?;
             scope.spawn(|| {
                 second.all_reduce_in_place(&mut theirs, Sum).unwrap();
                 second.stream().synchronize().unwrap();
