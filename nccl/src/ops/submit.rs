@@ -18,7 +18,7 @@ use crate::{Communicator, Error, Result};
 pub(crate) enum Purpose {
     /// Each runs on its communicator's stream.
     Launch,
-    /// They are captured from this stream. The job hears of them at each replay.
+    /// They are captured from this stream. The job hears of them again at each replay.
     Capture(CUstream),
     /// NCCL only says how long they would take.
     Estimate,
@@ -67,11 +67,8 @@ pub(crate) fn submit(
             .iter()
             .try_for_each(|call| bridge(call, Moment::Before))?;
     }
-    let announced = if is_launch {
-        calls.iter().try_for_each(Call::announce)
-    } else {
-        Ok(())
-    };
+    // Even a capture or an estimate may wait for the peers, while NCCL connects to them.
+    let announced = calls.iter().try_for_each(Call::announce);
     let launches = calls.iter().filter(|_| is_launch).map(|call| call.comm);
     let mut issue = || {
         launches.clone().for_each(Communicator::before_launch);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use cudarc::driver::{CudaSlice, DevicePtr};
-use nccl::{Communicator, Job, Shared, Signal, WindowOptions};
+use nccl::{Communicator, Job, Shared, Signal, Sum, WindowOptions};
 
 use crate::{assert_error, connect, patient, pause, put_error_aside};
 
@@ -174,6 +174,19 @@ fn a_put_into_the_window_of_a_rank_that_has_closed_is_an_error() {
             window.put(&memory, 0, Signal::peer(1)),
             &["rank 1 left early"],
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_that_connects_ends_when_a_peer_leaves() {
+    patient(2).run(|job| {
+        let (comm, values) = connect(job)?;
+        let mut values = Shared::new(values);
+        if job.rank() == 0 {
+            let graph = comm.capture(|it| it.step(|it| it.all_reduce_in_place(&mut values, Sum)));
+            assert_error(graph, &["rank 1 left early"]);
+        }
         Ok(())
     });
 }
