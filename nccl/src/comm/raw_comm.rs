@@ -230,11 +230,16 @@ impl RawComm {
     /// Flushes and frees a healthy communicator. It may block on peers.
     pub(crate) fn destroy(&self) -> Result<()> {
         let mut stopping = self.stopping.lock();
-        if std::mem::replace(&mut *stopping, true) {
+        if *stopping {
             return self.check();
         }
-        *self.state.lock() = State::Closed;
-        drop(stopping);
+        let mut state = self.state.lock();
+        if *state == State::Revoked {
+            // A failure has overtaken the closing, and NCCL refuses to flush what it has revoked.
+            return Err(Error::Aborted { how: "revoked" });
+        }
+        (*state, *stopping) = (State::Closed, true);
+        drop((state, stopping));
         // On a non-blocking communicator only finalize reports when the flush is over.
         let flushed = self.library.ncclCommFinalize().map_or(Ok(()), |finalize| {
             // SAFETY: this thread closed it, so no other uses it again.
