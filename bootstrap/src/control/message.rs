@@ -72,6 +72,8 @@ pub(crate) enum Update {
     },
     Progress(Progress),
     Rename(String),
+    /// Whether the member's GPU has stood still in the channel's work for a good part of the deadline.
+    Stuck(bool),
     /// Answers `Inquire`, straight after a `Progress`.
     History {
         records: Vec<Record>,

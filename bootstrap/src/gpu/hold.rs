@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     GpuUser,
+    stuck::StuckWatch,
     told::{Caller, Incident},
 };
 use crate::control::Failure;
@@ -22,6 +23,7 @@ const BLOCKED_AFTER: Duration = Duration::from_millis(200);
 pub(super) struct Watched {
     pub user: Arc<GpuUser>,
     pub phase: Phase,
+    pub stuck: StuckWatch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -152,7 +154,7 @@ fn find_untold(users: &[Watched]) -> Option<Untold> {
 /// Revokes all that is held at once, when the hub of each job that has work in flight agrees.
 fn release(users: &mut [Watched]) {
     let mut is_agreed = true;
-    for Watched { user, phase } in users.iter_mut() {
+    for Watched { user, phase, .. } in users.iter_mut() {
         if let Phase::Held { since, request } = phase
             // A call that has only just begun may yet launch.
             && (user.is_in_call() && since.elapsed() < BLOCKED_AFTER || user.is_in_flight())
@@ -161,7 +163,7 @@ fn release(users: &mut [Watched]) {
             is_agreed &= user.member().state().releases.granted >= request;
         }
     }
-    for Watched { user, phase } in users {
+    for Watched { user, phase, .. } in users {
         if matches!(phase, Phase::Held { .. }) {
             if let Some(gpu) = &mut user.channel.lock().gpu {
                 gpu.awaits_release = !is_agreed;
@@ -178,7 +180,7 @@ fn release(users: &mut [Watched]) {
 }
 
 /// NVSHMEM's kernels, and some of NCCL's, cannot be revoked. The grace then ends the process.
-fn watch_released(Watched { user, phase }: &mut Watched) {
+fn watch_released(Watched { user, phase, .. }: &mut Watched) {
     if let Phase::Released { clock } = phase
         && let Some(ticket) = clock.take_if(|_| !user.is_in_flight())
     {

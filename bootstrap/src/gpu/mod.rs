@@ -7,6 +7,7 @@
 mod hold;
 mod monitor;
 mod streams;
+mod stuck;
 mod told;
 mod user;
 

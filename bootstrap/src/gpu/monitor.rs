@@ -27,6 +27,7 @@ use parking_lot::{Condvar, Mutex};
 use super::{
     GpuUser,
     hold::{self, Phase, Untold, Watched},
+    stuck::StuckWatch,
     told::{self, Caller, Incident},
 };
 use crate::{
@@ -218,8 +219,10 @@ pub(crate) fn tell(member: &Member, channel: &ChannelState) {
     }
 }
 
-/// Notes that the program has chosen to go on from every failure of a job.
+/// Notes that the program has chosen to go on from every failure of a job. The ranks that have yet
+/// to meet one hear of it now, since they might be waiting for this rank on a healthy channel.
 pub(crate) fn tell_all(member: &Member) {
+    member.spread_cause();
     member
         .channels()
         .iter()
@@ -261,6 +264,7 @@ fn run() {
             gpus[at].users.push(Watched {
                 user,
                 phase: Phase::Healthy,
+                stuck: StuckWatch::new(),
             });
         }
         // The driver may be gone once the process's exit handlers run.
@@ -290,12 +294,19 @@ fn run() {
 
 impl Gpu {
     fn pass(&mut self) -> Option<Untold> {
-        if self.probed.elapsed() >= PROBE_INTERVAL {
+        // A program that meets a fault may drop all that it has before the next probe.
+        let is_dropped = |it: &Watched| it.user.channel.lock().closing.is_dropped;
+        if self.probed.elapsed() >= PROBE_INTERVAL || self.users.iter().any(is_dropped) {
             self.probed = Instant::now();
             self.probe();
+            let healthy = self
+                .users
+                .iter_mut()
+                .filter(|it| it.phase == Phase::Healthy);
+            healthy.for_each(|it| it.stuck.look_at(&it.user));
         }
         let untold = hold::advance(&mut self.users);
-        let is_gone = |Watched { user, phase }: &mut Watched| {
+        let is_gone = |Watched { user, phase, .. }: &mut Watched| {
             let is_dropped = user.channel.lock().closing.is_dropped;
             is_dropped
                 && (*phase == Phase::Released { clock: None }

@@ -1,9 +1,10 @@
 //! Every rank names the rank that began a failure, and the way from there.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, result};
 use nccl::{Communicator, Config, RawBuffer, Sum};
 
 use crate::{assert_error, connect, mesh, patient, pause};
@@ -36,6 +37,61 @@ fn a_stall_is_traced_through_the_communicators_of_a_mesh() {
     simulation
         .expect_output(format!("rank 3 is behind on `tensor`; {CHAIN}"))
         .run(|job| step_without_rank_3(job, || pause(6000)));
+}
+
+/// No rank is behind on `data`, and yet its operation waits for rank 3.
+#[test]
+fn a_stall_is_traced_through_work_that_waits_on_a_stream() {
+    patient(4).env("GPUCOMM_TIMEOUT", "6").run(|job| {
+        let (world, mut values) = connect(job)?;
+        let [tensor, data] = mesh(&world)?;
+        tensor.barrier()?;
+        data.barrier()?;
+        let pair = world.split((job.rank() < 2).then_some(0), 0, &Config::new())?;
+        pair.iter().try_for_each(Communicator::barrier)?;
+        job.barrier()?;
+        // The first deadline to pass is that of rank 1, which waits for rank 0.
+        let mut step = || match job.rank() {
+            1 => pair.as_ref().unwrap().barrier(),
+            rank => {
+                pause(700);
+                if rank == 2 {
+                    tensor.all_reduce_in_place(&mut values, Sum)?;
+                }
+                data.all_reduce_in_place(&mut values, Sum)?;
+                data.synchronize()
+            }
+        };
+        if job.rank() == 3 {
+            pause(10_000);
+        } else {
+            let error = step().unwrap_err();
+            assert_eq!(error.culprit(), Some(3), "{error}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_is_dealing_with_a_failure_is_not_blamed_for_being_late() {
+    patient(4).env("GPUCOMM_TIMEOUT", "3").run(|job| {
+        let (world, _) = connect(job)?;
+        let [tensor, data] = mesh(&world)?;
+        data.barrier()?;
+        job.barrier()?;
+        match job.rank() {
+            3 => tensor.abort(),
+            2 => assert_error(tensor.barrier(), &["rank 3 failed"]),
+            0 => assert_error(data.barrier(), &["rank 3 has already made `tensor` fail"]),
+            _ => {}
+        }
+        if job.rank() == 2 {
+            while data.check().is_ok() {
+                pause(50);
+            }
+        }
+        Ok(())
+    });
 }
 
 #[test]
@@ -89,19 +145,58 @@ fn a_gpu_fault_reaches_the_peers_although_its_rank_makes_no_call() {
             assert!(start.elapsed() < Duration::from_secs(5));
             return Ok(());
         }
-        let stream = comm.stream().context().new_stream()?;
-        let freed = stream.alloc_zeros::<u8>(8)?.leak();
-        // SAFETY: it is not, but the simulator turns the use after the free into a fault.
-        unsafe {
-            let other = stream.context().new_stream()?;
-            stream.synchronize()?;
-            cudarc::driver::result::memset_d8_async(freed, 0, 8, other.cu_stream())?;
-            cudarc::driver::result::free_async(freed, stream.cu_stream())?;
-            assert!(stream.synchronize().and(other.synchronize()).is_err());
-        }
+        cause_gpu_fault(comm.stream().context())?;
         pause(3000);
         assert_error(job.check(), &["rank 1 had a GPU fault"]);
         Ok(())
+    });
+}
+
+#[test]
+fn a_gpu_fault_reaches_the_peers_although_its_rank_drops_everything_at_once() {
+    patient(2)
+        .expect_failure("rank 1 had a GPU fault")
+        .run(|job| {
+            let stream = job.device()?.new_stream()?;
+            let comm = Communicator::connect(job, &stream)?;
+            job.barrier()?;
+            if job.rank() == 1 {
+                cause_gpu_fault(stream.context())?;
+                drop(comm);
+            }
+            loop {
+                job.check()?;
+                pause(10);
+            }
+        });
+}
+
+fn cause_gpu_fault(context: &Arc<CudaContext>) -> anyhow::Result<()> {
+    let (stream, other) = (context.new_stream()?, context.new_stream()?);
+    while other.synchronize().is_ok() {
+        // SAFETY: it is not, but the simulator turns the use after the free into a fault.
+        let _ = unsafe {
+            result::malloc_async(stream.cu_stream(), 8).and_then(|freed| {
+                result::memset_d8_async(freed, 0, 8, other.cu_stream())?;
+                result::free_async(freed, stream.cu_stream())
+            })
+        };
+    }
+    Ok(())
+}
+
+#[test]
+fn a_rank_that_goes_on_with_the_survivors_tells_those_that_have_met_no_failure() {
+    patient(4).run(|job| {
+        let (world, _) = connect(job)?;
+        let [tensor, _] = mesh(&world)?;
+        job.barrier()?;
+        match job.rank() {
+            3 => tensor.abort(),
+            2 => assert_error(tensor.barrier(), &["rank 3 failed"]),
+            _ => assert_error(job.barrier(), &["rank 3 failed"]),
+        }
+        Ok(job.survivors()?.barrier()?)
     });
 }
 

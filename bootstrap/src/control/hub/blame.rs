@@ -1,11 +1,11 @@
-//! Following waits from channel to channel, to the rank that began a failure.
+//! Following waits back from a rank that has failed, to the channels that it holds up.
 
 use std::collections::{BTreeMap, HashMap, VecDeque, btree_map::Entry};
 
 use super::view::ChannelView;
-use crate::control::{ChannelId, Failure, Waiter, failure::Cause};
+use crate::control::{ChannelId, Waiter};
 
-type Views = HashMap<ChannelId, ChannelView>;
+pub(super) type Views = HashMap<ChannelId, ChannelView>;
 
 /// Who waits for one rank, directly or through others.
 pub(super) struct Waiters<'a> {
@@ -68,46 +68,3 @@ fn ahead_of(peer: usize, channel: &ChannelView) -> impl Iterator<Item = usize> {
         .filter(move |&(&rank, view)| !view.left && view.progress.is_ahead(rank, peer, theirs));
     ahead.map(|(&rank, _)| rank)
 }
-
-/// A timeout blames the ranks that are behind on its own channel, or nobody. If they only wait for
-/// a rank that is behind elsewhere, and that waits for nobody, this puts the blame there.
-pub(super) fn trace_timeout(failure: &mut Failure, channel: &ChannelView, views: &Views) {
-    let Cause::Timeout {
-        behind, verdict, ..
-    } = &mut failure.cause
-    else {
-        return;
-    };
-    let pairs = views
-        .values()
-        .flat_map(|view| view.behind().map(move |rank| (rank, view)));
-    let mut late: Vec<_> = pairs.collect();
-    late.sort_by_key(|&(rank, view)| (rank, &view.name));
-    late.retain(|&(rank, _)| !views.values().any(|view| view.is_ahead(rank)));
-    let is_direct = |rank: &usize| late.iter().any(|(late, _)| late == rank);
-    if behind
-        .first()
-        .is_some_and(|rank| is_direct(rank) || channel.is_silent(*rank))
-    {
-        return;
-    }
-    for &(root, _) in late.iter().take(MOST_ROOTS) {
-        let waiters = Waiters::of(root, views);
-        let suspects = channel
-            .views
-            .keys()
-            .filter(|rank| behind.is_empty() || behind.contains(rank));
-        let nearest = suspects
-            .filter_map(|&rank| Some((waiters.next.get(&rank)?.0, rank)))
-            .min();
-        let chain = waiters.chain_from(nearest.map(|(_, rank)| rank));
-        if let Some(last) = chain.last() {
-            *verdict = format!("rank {root} is behind on `{}`", last.channel);
-            (*behind, failure.chain) = (vec![root], chain);
-            return;
-        }
-    }
-}
-
-/// How many late ranks are tried as the cause of one timeout.
-const MOST_ROOTS: usize = 16;

@@ -4,6 +4,7 @@ mod blame;
 mod diagnosis;
 mod release;
 mod server;
+mod stalls;
 mod view;
 
 pub(super) use server::Hub;

@@ -36,6 +36,10 @@ impl Releases {
         }
     }
 
+    pub fn has_acknowledged(&self, rank: usize) -> bool {
+        !self.awaited.contains(&rank)
+    }
+
     /// Stops waiting for a rank that has ended, or that the survivors have gone on without.
     pub fn excuse(&mut self, rank: usize) {
         self.awaited.remove(&rank);

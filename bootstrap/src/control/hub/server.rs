@@ -5,11 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    blame::{self, Waiters},
-    release::Releases,
-    view::ChannelView,
-};
+use super::{blame::Waiters, release::Releases, stalls::Stalls, view::ChannelView};
 use crate::control::{
     Failure,
     failure::Cause,
@@ -24,6 +20,7 @@ pub(crate) struct Hub {
     timeout: Duration,
     living: BTreeSet<usize>,
     views: HashMap<ChannelId, ChannelView>,
+    stalls: Box<Stalls>,
     failed: bool,
     /// The ranks that were given up because they fell silent. They may still be running.
     silent: BTreeSet<usize>,
@@ -50,6 +47,7 @@ impl Hub {
             releases: Releases::new(living.clone()),
             living,
             views: HashMap::new(),
+            stalls: Box::default(),
             failed: false,
             regrouping: None,
             outbox: VecDeque::new(),
@@ -95,6 +93,8 @@ impl Hub {
                     }
                     return;
                 };
+                let has_heard = self.releases.has_acknowledged(rank);
+                self.stalls.observe(rank, view, &update, has_heard);
                 if let Some(message) = view.handle(rank, update) {
                     self.announce(channel, message);
                 }
@@ -163,10 +163,8 @@ impl Hub {
     /// Sends the members of a channel what its view has concluded.
     fn announce(&mut self, channel: ChannelId, mut message: ToMember) {
         let view = &self.views[&channel];
-        // A failure that a member has reported comes with its origin.
-        if let ToMember::Failed(_, failure @ Failure { origin: None, .. }) = &mut message {
-            blame::trace_timeout(failure, view, &self.views);
-            failure.origin = Some(channel);
+        if let ToMember::Failed(_, failure) = &mut message {
+            self.stalls.explain(failure, view, &self.views);
         }
         self.send(view.audience(&message), message);
     }

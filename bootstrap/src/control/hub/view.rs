@@ -20,7 +20,7 @@ use crate::{
 type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
 
 pub(super) struct ChannelView {
-    id: ChannelId,
+    pub id: ChannelId,
     kind: String,
     pub name: String,
     members: Vec<usize>,
@@ -32,7 +32,7 @@ pub(super) struct ChannelView {
     /// Transfers that await their other half, by sender, receiver and index.
     transfers: HashMap<(usize, usize, u64), Call>,
     inquiry: Option<Inquiry>,
-    failed: bool,
+    pub failed: bool,
 }
 
 struct Inquiry {
@@ -82,19 +82,14 @@ impl ChannelView {
         self.members.iter().copied().filter(concerns).collect()
     }
 
-    /// The members that have yet to match another's operation.
-    pub fn behind(&self) -> impl Iterator<Item = usize> {
-        diagnosis::behind(&self.views).into_iter()
-    }
-
-    /// Whether `rank` has issued what another member has yet to match.
-    pub fn is_ahead(&self, rank: usize) -> bool {
-        let ours = self.views.get(&rank).filter(|view| !view.left);
-        ours.is_some_and(|ours| {
-            self.views
-                .iter()
-                .any(|(&peer, theirs)| ours.progress.is_ahead(rank, peer, &theirs.progress))
-        })
+    /// The members that have yet to match an operation, even one of a member that has left.
+    pub fn unmatched(&self) -> Vec<usize> {
+        let mut ranks = diagnosis::behind(&self.views);
+        let front = self.views.values().map(|it| it.progress.collectives).max();
+        let present = self.views.iter().filter(|(_, view)| !view.left);
+        let late = present.filter(|(_, view)| Some(view.progress.collectives) < front);
+        ranks.extend(late.map(|(&rank, _)| rank));
+        ranks
     }
 
     /// Whether `rank` has not answered the last inquiry.
@@ -133,6 +128,7 @@ impl ChannelView {
                 None
             }
             _ if self.failed => None,
+            Update::Stuck(_) => None,
             Update::Contribute {
                 number,
                 call,

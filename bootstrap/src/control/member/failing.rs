@@ -64,6 +64,14 @@ impl Member {
         self.fail_job(cause.unwrap_or(failure), &[]);
     }
 
+    /// Fails the job with the failure that this rank has met, if any, so that no rank waits for it.
+    pub fn spread_cause(&self) {
+        let cause = self.state().cause.clone();
+        cause
+            .into_iter()
+            .for_each(|cause| self.fail_job(cause, &[]));
+    }
+
     /// The failure that this rank has only just met, and so is probably reacting to.
     pub fn recent_cause(&self) -> Option<Failure> {
         let state = self.state();

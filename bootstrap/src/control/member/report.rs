@@ -28,6 +28,9 @@ impl Member {
         }
         // Asked first, since the failures that the monitor adds must precede the acknowledgement.
         let is_untold = state.channels.iter().any(|it| it.is_untold(&it.lock()));
+        // The hub takes progress that follows an acknowledgement for work that follows the failure.
+        let with_progress =
+            with_progress || state.reported.acknowledged != Some(state.releases.failures_heard);
         // The latest first, so that a departure precedes a later exchange of the job's.
         for channel in state
             .channels

@@ -1,0 +1,190 @@
+//! Following waits from a channel that has timed out, to the rank that holds it up.
+//!
+//! A rank that is behind need not be at fault. It may wait for another on its host or on its GPU, or
+//! be dealing with an earlier failure. The one at fault is behind and has none of these excuses.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
+
+use super::{blame::Views, view::ChannelView};
+use crate::control::{ChannelId, Failure, Waiter, failure::Cause, message::Update};
+
+#[derive(Default)]
+pub(super) struct Stalls {
+    /// Each rank with a channel on which its GPU stands still.
+    stuck: BTreeSet<(usize, ChannelId)>,
+    /// The ranks that have issued nothing since they were sent a failure, with its channel's name.
+    interrupted: BTreeMap<usize, (String, Failure)>,
+}
+
+/// One rank's wait for another.
+type Wait<'a> = (&'a ChannelView, usize);
+
+impl Stalls {
+    /// Takes note of a member's news. Until it `has_heard` of every failure, its progress may be older.
+    pub fn observe(
+        &mut self,
+        rank: usize,
+        channel: &ChannelView,
+        update: &Update,
+        has_heard: bool,
+    ) {
+        match update {
+            Update::Stuck(true) => _ = self.stuck.insert((rank, channel.id)),
+            Update::Stuck(false) | Update::Leave(_) => _ = self.stuck.remove(&(rank, channel.id)),
+            Update::Progress(_) if has_heard && !channel.failed => {
+                _ = self.interrupted.remove(&rank)
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes a failure that `channel` is about to announce. If it is a timeout that the hub has
+    /// found itself, this puts the blame where the waits lead.
+    pub fn explain(&mut self, failure: &mut Failure, channel: &ChannelView, views: &Views) {
+        // A failure that a member has reported comes with its origin.
+        if failure.origin.is_none() {
+            // The rank at fault may have GPU work of its own that never ends.
+            let _ = (self.trace(failure, channel, views, true))
+                .or_else(|| self.trace(failure, channel, views, false));
+            failure.origin = Some(channel.id);
+        }
+        for &rank in channel.views.keys() {
+            let news = (channel.name.clone(), failure.clone());
+            self.interrupted.insert(rank, news);
+        }
+    }
+
+    fn trace(
+        &self,
+        failure: &mut Failure,
+        channel: &ChannelView,
+        views: &Views,
+        follows_gpus: bool,
+    ) -> Option<()> {
+        let Cause::Timeout {
+            behind, verdict, ..
+        } = &mut failure.cause
+        else {
+            return Some(());
+        };
+        if behind.first().is_some_and(|&rank| channel.is_silent(rank)) {
+            return Some(());
+        }
+        let graph = Graph::new(self, channel, views, follows_gpus);
+        let (end, mut chain) = graph.search(behind, channel)?;
+        let last = chain.last().map(|it| &it.channel);
+        let late = graph.late.get(&end).into_iter().flatten();
+        let late = late.min_by_key(|view| Some(&view.name) != last);
+        let is_excuse = |it: &&(_, Failure)| late.is_none() || it.1.culprit() != Some(end);
+        if let Some((name, earlier)) = self.interrupted.get(&end).filter(is_excuse) {
+            let culprit = earlier.culprit()?;
+            let waiter = |rank| Waiter {
+                rank,
+                channel: name.clone(),
+            };
+            let rest = earlier.chain.iter().skip_while(|it| it.rank != end);
+            match Vec::from_iter(rest.cloned()) {
+                rest if rest.is_empty() => chain.extend((end != culprit).then(|| waiter(end))),
+                rest => chain.extend(rest),
+            }
+            *verdict = match &earlier.cause {
+                Cause::Timeout { verdict, .. } => verdict.clone(),
+                _ => format!("rank {culprit} has already made `{name}` fail"),
+            };
+            (*behind, failure.chain) = (vec![culprit], chain);
+        } else if behind.first() != Some(&end) {
+            *verdict = format!("rank {end} is behind on `{}`", late?.name);
+            (*behind, failure.chain) = (vec![end], chain);
+        }
+        Some(())
+    }
+}
+
+/// Who waits for whom, on the channels that have yet to announce a failure.
+struct Graph<'a> {
+    stalls: &'a Stalls,
+    channels: BTreeMap<usize, Vec<&'a ChannelView>>,
+    /// The ranks that have yet to match another's operation, each with those channels.
+    late: BTreeMap<usize, Vec<&'a ChannelView>>,
+    follows_gpus: bool,
+}
+
+impl<'a> Graph<'a> {
+    fn new(
+        stalls: &'a Stalls,
+        timed_out: &ChannelView,
+        views: &'a Views,
+        follows_gpus: bool,
+    ) -> Self {
+        let mut views = Vec::from_iter(views.values());
+        views.retain(|view| !view.failed || view.id == timed_out.id);
+        views.sort_by_key(|view| (view.id != timed_out.id, &view.name));
+        let [mut channels, mut late] = [(); 2].map(|()| BTreeMap::<_, Vec<_>>::new());
+        for view in views {
+            for &rank in view.views.keys() {
+                channels.entry(rank).or_default().push(view);
+            }
+            for rank in view.unmatched() {
+                late.entry(rank).or_default().push(view);
+            }
+        }
+        Self {
+            stalls,
+            channels,
+            late,
+            follows_gpus,
+        }
+    }
+
+    /// A rank's host waits for the members that are behind it. Its GPU may wait for any member.
+    fn waits_of(&self, rank: usize) -> Vec<Wait<'a>> {
+        let (mut certain, mut possible) = (Vec::new(), Vec::new());
+        for &view in self.channels.get(&rank).into_iter().flatten() {
+            let ours = &view.views[&rank];
+            let is_stuck = self.follows_gpus && self.stalls.stuck.contains(&(rank, view.id));
+            for (&peer, theirs) in view
+                .views
+                .iter()
+                .filter(|(peer, it)| **peer != rank && !it.left)
+            {
+                if !ours.left && ours.progress.is_ahead(rank, peer, &theirs.progress) {
+                    certain.push((view, peer));
+                } else if is_stuck {
+                    possible.push((view, peer));
+                }
+            }
+        }
+        [certain, possible].concat()
+    }
+
+    /// The nearest rank that explains a timeout, and the way to it from a rank that is `behind`. If
+    /// none is, the way begins at any member that waits.
+    fn search(&self, behind: &[usize], channel: &ChannelView) -> Option<(usize, Vec<Waiter>)> {
+        let is_interrupted = |rank: &usize| self.stalls.interrupted.contains_key(rank);
+        let mut queue = VecDeque::from_iter(behind.iter().copied());
+        if queue.is_empty() {
+            let members = channel.views.keys().copied();
+            queue.extend(members.filter(|it| is_interrupted(it) || !self.waits_of(*it).is_empty()));
+        }
+        let mut came_from: BTreeMap<_, Option<Waiter>> =
+            queue.iter().map(|&it| (it, None)).collect();
+        while let Some(rank) = queue.pop_front() {
+            let waits = self.waits_of(rank);
+            if is_interrupted(&rank) || waits.is_empty() && self.late.contains_key(&rank) {
+                let back = |waiter: &Waiter| came_from[&waiter.rank].clone();
+                let mut chain =
+                    Vec::from_iter(std::iter::successors(came_from[&rank].clone(), back));
+                chain.reverse();
+                return Some((rank, chain));
+            }
+            for (view, peer) in waits {
+                if let Entry::Vacant(entry) = came_from.entry(peer) {
+                    let channel = view.name.clone();
+                    entry.insert(Some(Waiter { rank, channel }));
+                    queue.push_back(peer);
+                }
+            }
+        }
+        None
+    }
+}

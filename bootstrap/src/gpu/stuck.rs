@@ -1,0 +1,42 @@
+//! Telling the hub of GPU work that stands still, so that it can trace a stall through the streams.
+
+use std::{sync::Arc, time::Instant};
+
+use gpucomm_buffer::stream::Marker;
+
+use super::GpuUser;
+use crate::control::Update;
+
+/// How often in one deadline the work is marked. Work is stuck if it outlasts the next marking.
+const MARKINGS: u32 = 4;
+
+pub(super) struct StuckWatch {
+    marked: Instant,
+    ends: Vec<Arc<Marker>>,
+    is_stuck: bool,
+}
+
+impl StuckWatch {
+    pub fn new() -> Self {
+        Self {
+            marked: Instant::now(),
+            ends: Vec::new(),
+            is_stuck: false,
+        }
+    }
+
+    pub fn look_at(&mut self, user: &GpuUser) {
+        self.ends.retain(|end| end.is_reached() == Ok(false));
+        let is_due = self.marked.elapsed() >= user.member().timeout / MARKINGS;
+        let is_stuck = is_due && !self.ends.is_empty();
+        if is_due && !is_stuck {
+            let ends = user.ends_and_callers().into_iter();
+            self.ends.extend(ends.filter_map(|(end, _)| end.ok()));
+            self.marked = Instant::now();
+        }
+        if std::mem::replace(&mut self.is_stuck, is_stuck) != is_stuck && user.channel.attached {
+            user.channel.lock().outbox.push(Update::Stuck(is_stuck));
+            user.member().wake();
+        }
+    }
+}
