@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use parking_lot::Mutex;
+use nccl::Version;
 
 use crate::journal::{Event, Journal, KEEPER};
 use crate::program::{Gpus, Program};
@@ -14,6 +14,9 @@ use crate::verdict::{self, Run};
 
 /// How often a stall's deadline is doubled on a machine that is too slow for it.
 const MOST_RETRIES: usize = 2;
+
+/// Ranks that share a GPU use sockets with an older NCCL, whatever the program asks for.
+const PEER_TRANSPORT: Version = Version::new(2, 30, 3);
 
 #[derive(clap::Args)]
 pub struct Driver {
@@ -45,12 +48,11 @@ pub struct Report {
 }
 
 impl Driver {
-    pub fn check(&self, name: &str, program: &Program) -> Result<Report> {
-        // Each job under MPS has a daemon of its own, and those do not share a GPU well.
-        static MPS: Mutex<()> = Mutex::new(());
-        let uses_mps = !self.simulate && program.machine.gpus == Gpus::SharedWithMps;
-        let _turn = uses_mps.then(|| MPS.lock());
+    pub fn uses_mps(&self, program: &Program) -> bool {
+        !self.simulate && program.machine.gpus == Gpus::SharedWithMps
+    }
 
+    pub fn check(&self, name: &str, program: &Program) -> Result<Report> {
         let start = Instant::now();
         let mut deadline = if program.stalls() {
             self.deadline
@@ -104,7 +106,6 @@ impl Driver {
             .env("GPUCOMM_TIMEOUT", deadline.to_string())
             .env("GPUCOMM_GRACE", self.grace.to_string())
             .env("GPUCOMM_CHECK", u8::from(program.checked).to_string())
-            .env("CUDA_DEVICE_MAX_CONNECTIONS", "32")
             .env("RUST_BACKTRACE", "0")
             .stdin(Stdio::null())
             .output()
@@ -121,8 +122,13 @@ impl Driver {
         let machine = &program.machine;
         if !self.simulate {
             command.arg("--share-gpu");
-            command.args((machine.gpus != Gpus::SharedWithMps).then_some("--no-mps"));
+            command.args((!self.uses_mps(program)).then_some("--no-mps"));
             command.args(machine.sockets.then_some("--sockets"));
+            // The clients of one MPS server share its hardware queues, and 128 are too many.
+            let queues = if program.ranks <= 4 { "16" } else { "8" };
+            command.env("CUDA_DEVICE_MAX_CONNECTIONS", queues);
+            // Each of NCCL's channels costs time and memory, of which many jobs on one GPU are short.
+            command.env("NCCL_MAX_CTAS", "2");
             return;
         }
         let (major, minor, patch) = machine.nccl;
@@ -149,8 +155,8 @@ impl Driver {
         });
         let transport = match program.machine.sockets {
             _ if self.simulate => "simulated",
-            true => "sockets",
-            false => "peer",
+            false if nccl::version().is_ok_and(|it| it >= PEER_TRANSPORT) => "peer",
+            _ => "sockets",
         };
         format!(
             "{} ranks, {transport}, {:?}, {} steps, {fault}, {:?}; {} reads, {} errors, {} stuck, {} went on",

@@ -16,7 +16,8 @@
 //!   other's kernel, crosswise on two ranks. So no other thread splits, captures, makes buckets or
 //!   drops a communicator. No thread copies to the host before its stream is idle. The executor
 //!   allocates, uploads and loads NVSHMEM's kernels before the first step.
-//! - **Streams do not share a hardware queue**, since the driver asks CUDA for 32 of them.
+//! - **The program's streams do not share a hardware queue**, since they are the first that a rank
+//!   makes, and the driver asks CUDA for at least 8 queues.
 //!
 //! Any thread may make a communicator's first call, since NCCL connects on streams of its own.
 
@@ -402,7 +403,11 @@ impl Generator {
             let comm = self.any_nccl()?;
             self.call(comm, buffers, true)
         });
-        Some(Vec::from_iter(calls)).filter(|calls| !calls.is_empty())
+        let mut calls = Vec::from_iter(calls);
+        // NCCL may launch each communicator's share where the rank's first call on it stands. Not
+        // every rank has a part in a send, so another order would deadlock in plain NCCL too.
+        calls.sort_by_key(|call| call.comm);
+        Some(calls).filter(|calls| !calls.is_empty())
     }
 
     fn call(&mut self, comm: usize, buffers: &mut Vec<usize>, is_grouped: bool) -> Option<Call> {

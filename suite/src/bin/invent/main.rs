@@ -95,20 +95,29 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let (queue, start) = (Mutex::new(programs.iter()), Instant::now());
-    let next = || (start.elapsed().as_secs_f32() < args.stop_after).then(|| queue.lock().next())?;
+    // Each program under MPS has a daemon of its own. Those do not share a GPU well, so the first
+    // job runs them all, before it helps with the others.
+    let queues: [Vec<_>; 2] = (programs.iter())
+        .partition(|it| args.driver.uses_mps(&it.1))
+        .into();
+    let (queues, start) = (queues.map(|it| Mutex::new(it.into_iter())), Instant::now());
+    let next = |job: usize| {
+        let ours = &queues[job.min(1)..];
+        (start.elapsed().as_secs_f32() < args.stop_after)
+            .then(|| ours.iter().find_map(|queue| queue.lock().next()))?
+    };
     let check = |(name, program): &(String, Program)| {
         let report = args.driver.check(name, program)?;
         println!("{}", report.text);
         anyhow::Ok(report.has_passed)
     };
-    let work = || {
-        std::iter::from_fn(next)
+    let work = |job| {
+        std::iter::from_fn(|| next(job))
             .map(check)
             .collect::<Result<Vec<_>>>()
     };
     let results = thread::scope(|scope| {
-        let jobs = Vec::from_iter((0..args.jobs.get()).map(|_| scope.spawn(work)));
+        let jobs = Vec::from_iter((0..args.jobs.get()).map(|job| scope.spawn(move || work(job))));
         jobs.into_iter()
             .map(|job| job.join().expect("a job does not panic"))
             .collect::<Result<Vec<_>>>()

@@ -314,6 +314,10 @@ impl Program {
         matches!(&self.comms[0], Comm::Nccl(parts) if parts[0].iter().copied().eq(0..self.ranks))
     }
 
+    pub fn has_revoke(&self) -> bool {
+        self.machine.nccl >= (2, 28, 7)
+    }
+
     /// Whether every healthy rank must get its error from a call. Otherwise the grace may end one,
     /// since neither cudarc's waits, nor NVSHMEM, nor an NCCL without revoke can be interrupted.
     pub fn is_interruptible(&self) -> bool {
@@ -321,8 +325,7 @@ impl Program {
             matches!(step, Step::Read { wait, .. } | Step::Settle(wait)
                 if matches!(wait, Wait::CudarcSynchronize | Wait::CudarcCopy))
         });
-        let has_revoke = self.machine.nccl >= (2, 28, 7);
-        has_revoke && !waits_in_cudarc && !self.has_teams() && self.ending != Ending::Drop
+        self.has_revoke() && !waits_in_cudarc && !self.has_teams() && self.ending != Ending::Drop
     }
 
     /// The indices of the steps, cut where threads start and where they have all ended.

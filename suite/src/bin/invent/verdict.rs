@@ -104,6 +104,10 @@ impl Judge<'_> {
         let is_right = if line.starts_with("gpucomm simulator:") {
             // Buckets try to load a kernel, and do without it.
             line.contains("cuModuleLoadData is not simulated")
+                // Nothing else ends a failed communicator's kernels there. It has a thread of its own.
+                || line.contains("ncclCommAbort blocks until the graphs")
+                    && self.faulty().is_some()
+                    && !self.program.has_revoke()
         } else if let Some(message) = line.strip_prefix(&format!("gpucomm[{}]", self.rank)) {
             self.faulty()
                 .is_some_and(|rank| message.contains(&format!("rank {rank}")))
