@@ -1,4 +1,4 @@
-//! How the rendezvous grows from 32 to 256 ranks on loopback, and what a running job costs.
+//! How the rendezvous grows from 32 to 1,024 ranks on loopback, and what a running job costs.
 //!
 //! ```text
 //! cargo bench -p gpucomm-bootstrap
@@ -15,6 +15,7 @@ use std::{
 };
 
 use gpucomm_bootstrap::{Job, LocalLaunch, backend::Operation};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -28,9 +29,10 @@ fn main() -> Result<()> {
     if !env::args().any(|argument| argument == "--bench") {
         return Ok(());
     }
+    limit_descriptors(2048)?;
     println!("medians of {RUNS} runs");
     println!("ranks  rendezvous (ms)  rank 0's peak memory (KiB)  barrier (µs)");
-    let sizes = [2, 32, 64, 128, 256];
+    let sizes = [2, 32, 64, 128, 256, 1024];
     let mut samples = sizes.map(|_| Vec::new());
     for _ in 0..RUNS {
         for (size, samples) in sizes.into_iter().zip(&mut samples) {
@@ -95,6 +97,8 @@ fn launch(size: usize) -> Result<[f64; 3]> {
 
 fn rank() -> Result<()> {
     const BARRIERS: u32 = 20;
+    // The usual default, which is too low for rank 0 of the largest job.
+    limit_descriptors(1024)?;
     println!("ready");
     io::stdin().read_to_end(&mut Vec::new())?;
     let job = Job::from_env()?;
@@ -125,6 +129,11 @@ fn recording_cost() -> Result<f64> {
         best = best.min(started.elapsed());
     }
     Ok(best.as_secs_f64() * 1e9 / f64::from(CALLS))
+}
+
+fn limit_descriptors(soft: u64) -> Result<()> {
+    let (current, limit) = (Some(soft), getrlimit(Resource::Nofile));
+    Ok(setrlimit(Resource::Nofile, Rlimit { current, ..limit })?)
 }
 
 /// Seconds on a clock that all processes share.

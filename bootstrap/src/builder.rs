@@ -4,7 +4,7 @@ use std::{
     fmt,
     net::TcpListener,
     panic::resume_unwind,
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
 };
@@ -16,8 +16,8 @@ use crate::{
     environment::{Environment, LONGEST_TIMEOUT},
     job::Origin,
     launch::{self, Overrides},
-    net::{self, Credentials, Endpoint, Scope},
-    process,
+    net::{Credentials, Endpoint},
+    process::{self, RankMark},
 };
 
 /// Describes a [`Job`] in code. What is left out comes from the environment.
@@ -50,7 +50,7 @@ impl Job {
     #[doc(hidden)]
     pub fn open_local_channels(kind: &'static str, size: usize) -> Result<Vec<Channel>> {
         let cannot_listen = || Error::io("listen on loopback for the other GPUs");
-        let listener = net::listen(Scope::LOCAL, 0, false).map_err(cannot_listen())?;
+        let listener = TcpListener::bind("127.0.0.1:0").map_err(cannot_listen())?;
         let root = listener.local_addr().map_err(cannot_listen())?.to_string();
         let (token, mut listener) = (Credentials::random()?.token, Some(listener));
         thread::scope(|scope| {
@@ -123,8 +123,8 @@ impl JobBuilder {
         self
     }
 
-    /// A secret of up to 256 bytes that ranks must show at a [`root`](Self::root) address; in
-    /// place of `GPUCOMM_TOKEN`.
+    /// A secret of up to 256 bytes that ranks must prove to know at a [`root`](Self::root) address;
+    /// in place of `GPUCOMM_TOKEN`. With neither, they use a secret in the user's home.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.token = Some(token.into());
         self
@@ -148,11 +148,15 @@ impl JobBuilder {
     ///
     /// # Errors
     ///
-    /// - [`Error::Setting`] if a value or a variable is missing or malformed.
+    /// - [`Error::Setting`] if a value or a variable is missing or malformed, if the user's secret
+    ///   cannot be used, or if this process has only inherited its variables from a rank.
     /// - [`Error::Launcher`] if the launcher's own channel does not work.
     /// - [`Error::Rendezvous`] if a rank does not arrive in time.
-    /// - [`Error::Refused`] if rank 0 does not admit this process.
-    /// - [`Error::Io`] if the system refuses a socket or a thread.
+    /// - [`Error::Refused`] if rank 0 does not admit this process, as when the two differ in their
+    ///   secrets or their releases, or this one is left from an earlier launch.
+    /// - [`Error::RankFailed`] if a rank is lost before all have arrived.
+    /// - [`Error::Io`] if the system refuses a socket or a thread, or its limit on descriptors is
+    ///   too low for the job.
     /// - [`Error::Forked`] in the child of a `fork`.
     pub fn connect(self) -> Result<Job> {
         process::start()?;
@@ -199,14 +203,18 @@ impl JobBuilder {
             checked,
             started,
             timeout,
+            age: None,
         };
-        let mut joined = launch::meet(&env, &placement, overrides, participant)
+        let is_launched = self.rank.is_none() && size > 1;
+        let mark = is_launched.then(RankMark::new).flatten().map(Arc::new);
+        let joined = launch::meet(&env, &placement, overrides, participant)
             .inspect_err(|error| tracing::error!(culprit = error.culprit(), "{error}"))?;
 
-        let local_rank = local_rank.unwrap_or(joined.local.0);
-        joined.local = (
+        let counted = joined.roster.local(rank);
+        let local_rank = local_rank.unwrap_or(counted.0);
+        let local = (
             local_rank,
-            local_size.unwrap_or(joined.local.1).max(local_rank + 1),
+            local_size.unwrap_or(counted.1).max(local_rank + 1),
         );
         let ranks = (0..size).collect();
         let origin = Origin {
@@ -215,7 +223,7 @@ impl JobBuilder {
             device_slot: local_rank,
             device: OnceLock::new(),
         };
-        Job::start(joined, rank, timeout, origin)
+        Job::start(joined, rank, timeout, local, origin, mark)
     }
 }
 

@@ -107,6 +107,20 @@ pub enum Error {
         rank: usize,
     },
 
+    /// Too few ranks remain to be sure that no others have gone on as the job.
+    #[error(
+        "of {size} ranks, only {} asked to go on. That is no majority, and the others are not known \
+         to have died, so they may have gone on elsewhere",
+        Ranks(.survivors)
+    )]
+    #[non_exhaustive]
+    Minority {
+        /// The ranks that are in touch with this one and have asked to go on.
+        survivors: Vec<usize>,
+        /// The number of ranks in the job that failed.
+        size: usize,
+    },
+
     /// A rank argument is not in the job or the communicator.
     #[error("there is no rank {rank} among {size} ranks")]
     #[non_exhaustive]

@@ -7,19 +7,22 @@ use std::{
 };
 
 use cudarc::driver::CudaContext;
+use parking_lot::Mutex;
 
 use crate::{
     Launcher, Result,
     backend::{Channel, Operation},
     control::{Joined, Session},
-    device, gpu, process,
+    device, gpu, launch,
+    process::{self, RankMark},
 };
 
 /// This process's place among the ranks that were started together, and its line to them.
 ///
 /// Clones share one membership. The rank leaves when the last clone and the last communicator
-/// made from it are dropped, which is no failure unless another rank still needs it. All ranks
-/// must make a job's collective calls, which include making a communicator, in the same order.
+/// made from it are dropped, which is no failure unless another rank still needs it. The process of
+/// rank 0 serves the others until they have left too, so its exit waits for them. All ranks must
+/// make a job's collective calls, which include making a communicator, in the same order.
 #[derive(Clone)]
 pub struct Job(Arc<Inner>);
 
@@ -27,6 +30,8 @@ struct Inner {
     channel: Channel,
     origin: Origin,
     local: (usize, usize),
+    /// The job that the survivors have made of this one. There is never a second.
+    successor: Mutex<Option<Job>>,
 }
 
 /// What the survivors of a job inherit from it.
@@ -43,14 +48,16 @@ impl Job {
         joined: Joined,
         rank: usize,
         timeout: Duration,
+        local: (usize, usize),
         origin: Origin,
+        mark: Option<Arc<RankMark>>,
     ) -> Result<Self> {
-        let local = joined.local;
-        let (session, channel) = Session::start(joined, rank, timeout)?;
+        let (session, channel) = Session::start(joined, rank, timeout, mark)?;
         let job = Self(Arc::new(Inner {
             channel: Channel::new(session, channel, rank),
             origin,
             local,
+            successor: Mutex::default(),
         }));
         tracing::info!(rank, size = job.size(), launcher = %job.launcher(), "joined the job");
         Ok(job)
@@ -201,38 +208,55 @@ impl Job {
     /// blocking.
     ///
     /// They keep their order and their GPUs, and are numbered from 0 again. A rank that was blamed
-    /// for the failure has 2 s to call this too; any other has the job's timeout.
+    /// for the failure has 2 s to call this too; any other has the job's timeout. If another rank
+    /// is lost meanwhile, they go on without that one as well.
+    ///
+    /// A job has only one successor, and keeps it alive. So a repeated call, from any thread, gives
+    /// the same job, or its survivors if it has failed in turn.
     ///
     /// # Errors
     ///
-    /// [`Excluded`](crate::Error::Excluded) if the others have gone on without this rank. If
-    /// another rank is lost meanwhile, the call fails and can be repeated.
+    /// - [`Error::Excluded`](crate::Error::Excluded) if the others have gone on without this rank.
+    /// - [`Error::Minority`](crate::Error::Minority) if the ranks that call are no majority, nor
+    ///   the half with rank 0, and cannot prove that all the others have died or left. The call can
+    ///   be repeated.
+    /// - [`Error::Io`](crate::Error::Io) if the system refuses a socket or a thread.
+    /// - [`Error::Forked`](crate::Error::Forked) in the child of a `fork`.
     pub fn survivors(&self) -> Result<Self> {
         process::refuse_fork()?;
-        gpu::tell_all(&self.channel().session().member);
-        let (ranks, rank, joined) = self.channel().session().regroup()?;
-        let Origin {
-            launcher,
-            device_slot,
-            ref device,
-            ..
-        } = self.0.origin;
-        let ranks: Vec<_> = ranks
-            .iter()
-            .map(|&rank| self.original_ranks()[rank])
-            .collect();
-        tracing::warn!(
-            rank,
-            lost = self.size() - ranks.len(),
-            "going on with the survivors"
-        );
+        let mut job = self.successor()?;
+        while !job.channel().is_healthy() {
+            job = job.successor()?;
+        }
+        if job.rank() == 0 && job.launcher() == Launcher::Gpucomm {
+            launch::record_survivors(job.original_ranks());
+        }
+        Ok(job)
+    }
+
+    /// The job that follows this one, which has failed already if one of its ranks did not arrive.
+    fn successor(&self) -> Result<Self> {
+        let session = self.channel().session();
+        gpu::tell_all(&session.member);
+        let mut successor = self.0.successor.lock();
+        if let Some(job) = &*successor {
+            return Ok(job.clone());
+        }
+        let (ranks, rank, joined) = session.regroup()?;
         let origin = Origin {
-            launcher,
-            ranks,
-            device_slot,
-            device: device.clone(),
+            ranks: ranks.iter().map(|&it| self.original_ranks()[it]).collect(),
+            device: self.0.origin.device.clone(),
+            ..self.0.origin
         };
-        Self::start(joined, rank, self.timeout(), origin)
+        let (local, mark) = (joined.roster.local(rank), session.mark.clone());
+        let job = Self::start(joined, rank, self.timeout(), local, origin, mark)?;
+        // The ranks stay in this job, where they can be asked, until all know of the next.
+        let _ = job.channel().meet("survivors");
+        *successor = Some(job.clone());
+        drop(successor);
+        let lost = self.size() - job.size();
+        tracing::warn!(rank, lost, "going on with the survivors");
+        Ok(job)
     }
 
     /// Opens a channel among all ranks. Collective. Messages call it by `kind`.

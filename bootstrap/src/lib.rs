@@ -1,9 +1,9 @@
 //! Lets the ranks of a GPU job find each other under any launcher.
 //!
 //! A [`Job`] reads its rank from Hydra, Open MPI, Slurm, torchrun, `gpucomm run` or plain
-//! variables, and learns rank 0's address through that launcher's own channel. It links no MPI and
-//! needs no shared folder. The ranks then keep a small control connection for ids, agreement and
-//! news of failure; tensor data never travels on it.
+//! variables, and learns rank 0's address through that launcher's own channel. It links no MPI.
+//! The ranks then keep a small control connection for ids, agreement and news of failure; tensor
+//! data never travels on it.
 //!
 //! ```
 //! use gpucomm_bootstrap::Job;
@@ -17,6 +17,7 @@
 #[doc(hidden)]
 pub mod backend;
 mod builder;
+mod clock;
 mod control;
 mod device;
 mod environment;
@@ -29,6 +30,7 @@ mod net;
 mod operation;
 pub mod process;
 mod ranks;
+mod recovery;
 
 pub use builder::JobBuilder;
 pub use error::{Error, Result};

@@ -47,7 +47,7 @@ pub struct Channel {
 impl Channel {
     pub(crate) fn new(session: Arc<Session>, state: Arc<ChannelState>, rank: usize) -> Self {
         Self {
-            checked: session.checked,
+            checked: session.roster.checked,
             state,
             session,
             gpu: None,
@@ -117,8 +117,12 @@ impl Channel {
         if rank >= size {
             return Err(Error::NoSuchRank { rank, size });
         }
-        let (session, _) =
-            Session::start(Joined::single_rank(false)?, 0, timeout.min(LONGEST_TIMEOUT))?;
+        let (session, _) = Session::start(
+            Joined::single_rank(false)?,
+            0,
+            timeout.min(LONGEST_TIMEOUT),
+            None,
+        )?;
         let channel = ChannelState::new(
             1,
             "detached",
@@ -296,7 +300,7 @@ impl Channel {
         direction: Direction,
     ) -> Result<()> {
         self.check_own()?;
-        self.job_rank(peer)?;
+        let peer = (peer, self.job_rank(peer)?);
         let mut locked = self.state.lock();
         let index = locked
             .counts
@@ -312,7 +316,7 @@ impl Channel {
             && self.checked
             && self.size() > 1
         {
-            let (peer, call) = (self.state.members[peer], operation.into());
+            let (peer, call) = (peer.1, operation.into());
             locked.outbox.push(Update::Transfer {
                 peer,
                 direction,
@@ -334,7 +338,7 @@ impl Channel {
         direction: Direction,
     ) -> Result<()> {
         self.check_own()?;
-        self.job_rank(peer)?;
+        let peer = (peer, self.job_rank(peer)?);
         let issued = self
             .state
             .lock()
@@ -349,7 +353,7 @@ impl Channel {
     /// Fails if `peer` has left, since the memory that a put writes may have gone with it.
     pub fn require_present(&self, peer: usize) -> Result<()> {
         self.check_own()?;
-        self.job_rank(peer)?;
+        let peer = self.job_rank(peer)?;
         let present = self.state.lock().counts.require_present(peer);
         present.map_err(|failure| self.abandon(*failure))
     }
@@ -368,6 +372,11 @@ impl Channel {
     /// Whether every member votes yes. Collective and blocking.
     pub fn all_agree(&self, label: &'static str, vote: bool) -> Result<bool> {
         Ok(!self.exchange(label, &vote)?.contains(&false))
+    }
+
+    /// A barrier that the failure of no other channel interrupts.
+    pub(crate) fn meet(&self, label: &'static str) -> Result<()> {
+        self.compare(Operation::named(label), &[]).map(drop)
     }
 
     pub(crate) fn gather(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -391,18 +400,11 @@ impl Channel {
         let mut locked = channel.lock();
         channel.changed.wait_while_for(
             &mut locked,
-            |locked| locked.exchanges[&number].result.is_none() && channel.failure.get().is_none(),
+            |locked| !locked.results.contains_key(&number) && channel.failure.get().is_none(),
             self.timeout(),
         );
-        // A result counts even if a failure has followed it. Without one, the contribution stays,
-        // or a new hub would think that this rank had skipped the exchange.
-        let result = locked
-            .exchanges
-            .get_mut(&number)
-            .and_then(|exchange| exchange.result.take());
-        if result.is_some() {
-            locked.exchanges.remove(&number);
-        }
+        // A result counts even if a failure has followed it.
+        let result = locked.results.remove(&number);
         drop(locked);
         match result {
             Some(Ok(values)) => Ok(values.into_iter().map(|value| value.into_vec()).collect()),

@@ -7,7 +7,10 @@ use serde_bytes::ByteBuf;
 
 pub(crate) use super::failure::ChannelId;
 use super::{Failure, Waiter};
-use crate::operation::{Direction, Operation};
+use crate::{
+    operation::{Direction, Operation},
+    recovery::Note,
+};
 
 /// The channel of the job's own collectives.
 pub(crate) const JOB_CHANNEL: ChannelId = 0;
@@ -25,28 +28,31 @@ pub(crate) const STAYS_HELD: &str =
 /// How long members have to send their histories.
 pub(crate) const INQUIRY: Duration = Duration::from_millis(1500);
 
+/// Of each channel's departures, every member hears of the first so many. A later one is told only
+/// where it changes something, or the end of a job would take a message for each pair of ranks.
+pub(crate) const HERALDED: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Message {
+    ToHub(ToHub),
+    ToMember(ToMember),
+    /// From a rank that has lost the hub.
+    JobFailed(Failure),
+    Recovery(Note),
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ToHub {
-    Heartbeat,
-    /// During the rendezvous: this rank's time is up, and it asks who is missing.
-    GiveUp,
     /// Precedes all else about a channel. `members` is `None` for the whole job in order.
     Open {
         channel: ChannelId,
         kind: String,
         name: String,
         members: Option<Vec<usize>>,
-        departed: Vec<usize>,
     },
     About(ChannelId, Update),
     /// Fails every channel.
     Fail(Failure),
-    /// Asks who survives. The caller listens on `port`, should it be the first of them.
-    Regroup {
-        port: u16,
-        suspects: Vec<usize>,
-        excluded: Vec<usize>,
-    },
     /// No failure among the first so many that the hub has sent here holds GPU work of which the
     /// program has not been told.
     Acknowledge(u64),
@@ -91,7 +97,6 @@ pub(crate) enum Update {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ToMember {
-    Heartbeat,
     Gathered {
         channel: ChannelId,
         number: u64,
@@ -109,12 +114,8 @@ pub(crate) enum ToMember {
         rank: usize,
         departure: Departure,
     },
-    Regrouped {
-        ranks: Vec<usize>,
-        port: u16,
-    },
-    /// A rank has said goodbye or is lost. It is the last message to that rank, and from it.
-    Gone(usize),
+    /// Answers `Goodbye`.
+    Farewell,
 }
 
 impl ToMember {

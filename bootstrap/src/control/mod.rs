@@ -1,20 +1,21 @@
 //! The control plane of a job.
 //!
-//! Each rank runs one thread, the [`control_loop`], with one connection to the hub: the lowest rank
-//! that is still there. The hub gathers values, compares progress and relays news. It holds nothing
-//! that the members cannot send again, so when its rank leaves or dies the next one takes over.
+//! Each rank runs one thread, the [`control_loop`], which does the I/O for its [`node`]. Rank 0's
+//! node also holds the [`hub`], which gathers values, compares progress and relays news until all
+//! ranks have left. No other rank takes its place, so its loss fails the job.
 //!
 //! User threads never touch a socket. They write into the [`ChannelState`] of a channel, and the
-//! control loop sends the hub whatever is new there.
+//! node sends the hub whatever is new there.
 
 mod channel;
 mod control_loop;
 mod failure;
 mod hub;
-mod links;
 mod member;
 mod message;
+mod node;
 mod rendezvous;
+mod roster;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -23,5 +24,6 @@ pub(crate) use channel::{ChannelState, GpuWork};
 pub(crate) use failure::{ChannelId, Failure, Waiter};
 pub(crate) use member::Member;
 pub(crate) use message::Update;
-pub(crate) use rendezvous::{Joined, Participant, Side, rendezvous};
+pub(crate) use rendezvous::{Age, Participant, challenge, connect, serve};
+pub(crate) use roster::Joined;
 pub(crate) use session::Session;

@@ -2,35 +2,35 @@
 
 use std::{
     mem,
-    net::SocketAddr,
     sync::Arc,
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Duration,
 };
+
+use parking_lot::Mutex;
 
 use super::{
-    ChannelState, Failure, Joined, Participant, Side,
+    ChannelState, Joined,
     control_loop::{ControlLoop, WAKE},
     member::{FAREWELL, Member},
-    message::JOB_CHANNEL,
-    rendezvous,
+    node::Node,
+    roster::{Roster, new_poll},
 };
 use crate::{
-    Error, Result,
-    net::{self, Credentials, Endpoint, Scope},
-    process,
+    Error, Result, clock,
+    net::{Listener, Mesh, Port},
+    process::{self, RankMark},
+    recovery::Verdict,
 };
-
-/// How long survivors that have just been counted take to meet again, at most.
-const REUNION: Duration = Duration::from_secs(10);
 
 /// Shared by a job and its channels. The last of them takes the rank out of the job.
 pub(crate) struct Session {
     pub member: Arc<Member>,
-    pub checked: bool,
-    scope: Scope,
-    addresses: Vec<SocketAddr>,
-    credentials: Credentials,
+    pub roster: Roster,
+    /// Tells child processes that this one is the rank that their variables name.
+    pub mark: Option<Arc<RankMark>>,
+    /// Where this rank has offered to listen as a survivor. The offer stands once it is made.
+    next_port: Mutex<Option<Port>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -40,117 +40,82 @@ impl Session {
         joined: Joined,
         rank: usize,
         timeout: Duration,
+        mark: Option<Arc<RankMark>>,
     ) -> Result<(Arc<Self>, Arc<ChannelState>)> {
-        let Joined {
-            checked,
-            scope,
-            sockets,
-            ..
-        } = joined;
-        let (addresses, credentials) = (sockets.standbys.clone(), sockets.credentials.clone());
-        let size = addresses.len();
-        let waker =
-            mio::Waker::new(sockets.poll.registry(), WAKE).map_err(Error::io("create a waker"))?;
-        let member = Arc::new(Member::new(rank, size, timeout, waker));
-        let channel = member.open(ChannelState::new(
-            JOB_CHANNEL,
-            "job",
-            "job".into(),
-            (0..size).collect(),
-            rank,
-            true,
-        ));
-        let control_loop = ControlLoop::new(Arc::clone(&member), sockets);
+        let (roster, poll) = (joined.roster, joined.poll);
+        let (size, credentials) = (roster.hosts.len(), roster.credentials.clone());
+        let waker = mio::Waker::new(poll.registry(), WAKE).map_err(Error::io("create a waker"))?;
+        let listen = |port| Listener::new(port, &credentials, size, poll.registry());
+        let listener = joined.port.map(listen).transpose();
+        let listener = listener.map_err(Error::io("listen for the other ranks"))?;
+        let member = Arc::new(Member::new(rank, size, timeout, Box::new(waker)));
+        let channel = member.open(ChannelState::of_job(rank, size));
+        let (addresses, links) = (roster.addresses.clone(), joined.connections);
+        let (lease, earliest) = (roster.lease, joined.earliest);
+        let control_loop = ControlLoop {
+            node: Node::new(Arc::clone(&member), lease, earliest, clock::now()),
+            mesh: Mesh::new(rank, addresses, credentials, poll, listener, links),
+        };
         let thread = thread::Builder::new()
             .name("gpucomm-control".into())
             .spawn(|| control_loop.run());
         let thread = Some(thread.map_err(Error::io("start the control thread"))?);
 
         member.leave_at_exit();
-        Ok((
-            Arc::new(Self {
-                member,
-                checked,
-                scope,
-                addresses,
-                credentials,
-                thread,
-            }),
-            channel,
-        ))
+        let session = Self {
+            member,
+            roster,
+            mark,
+            next_port: Mutex::default(),
+            thread,
+        };
+        Ok((Arc::new(session), channel))
     }
 
-    /// Agrees on who is left, and meets them anew. Gives their ranks in this job, and this
-    /// rank's place among them.
+    /// Agrees on who goes on. Gives their ranks in this job, and this rank's place in theirs.
     pub fn regroup(&self) -> Result<(Vec<usize>, usize, Joined)> {
-        let member = &self.member;
-        let excluded = Error::Excluded { rank: member.rank };
-        if member.state().excluded.contains(&member.rank) {
-            return Err(excluded);
+        let (own_rank, size) = (self.member.rank, self.member.size);
+        if size == 1 {
+            return Ok((vec![0], 0, Joined::single_rank(self.roster.checked)?));
         }
-        if member.size == 1 {
-            return Ok((vec![0], 0, Joined::single_rank(self.checked)?));
-        }
-        let cannot_listen = || Error::io("listen for the surviving ranks");
-        let listener = net::listen(self.scope, 0, false).map_err(cannot_listen())?;
-        let own_address = listener.local_addr().map_err(cannot_listen())?;
-        member.ask_to_regroup(own_address.port());
-
-        // The hub decides within one timeout, but it may first have to be replaced.
-        let patience = 2 * member.timeout + REUNION;
-        let mut state = member.state();
-        let wait = member.changed.wait_while_for(
-            &mut state,
-            |state| {
-                state.regrouped.is_none()
-                    && !state.finished
-                    && !state.excluded.contains(&member.rank)
-            },
-            patience,
-        );
-        if wait.timed_out() {
-            return Err(Failure::rank(state.hub, "did not say who survives").into());
-        }
-        let (ranks, port) = state.regrouped.take().unwrap_or_default();
-        drop(state);
-        let valid = ranks.iter().all(|&rank| rank < member.size);
-        let rank = ranks
-            .binary_search(&member.rank)
-            .ok()
-            .filter(|_| valid)
-            .ok_or(excluded)?;
-
-        let side = match rank {
-            0 => Side::Server(listener, own_address.to_string()),
-            _ => {
-                let host = self.addresses[ranks[0]].ip().to_string();
-                Side::Client(vec![Endpoint { host, port }], self.scope)
-            }
+        let (poll, mut next_port) = (new_poll()?, self.next_port.lock());
+        let port = match next_port.take() {
+            Some(port) => port,
+            None => Port::any(self.roster.scope)?,
         };
-        let (size, checked, started) = (ranks.len(), self.checked, Instant::now());
-        let participant = Participant {
-            rank,
-            size,
-            checked,
-            started,
-            timeout: REUNION,
+        let offer = (own_rank, next_port.insert(port).address.port());
+        self.member.ask_to_survive(offer.1);
+        let (team, earliest) = match self.member.await_verdict() {
+            // A rank that has failed to start at the port that it offered counts as dead.
+            Verdict::Survives { team, earliest } if team.contains(&offer) => (team, earliest),
+            Verdict::Minority(survivors) => return Err(Error::Minority { survivors, size }),
+            _ => return Err(Error::Excluded { rank: own_rank }),
         };
-        let joined = rendezvous(participant, side, &self.credentials)?;
+        let ranks = Vec::from_iter(team.iter().map(|&(rank, _)| rank));
+        let rank = ranks.partition_point(|&rank| rank < own_rank);
+        let joined = Joined {
+            roster: self.roster.of(&team),
+            port: next_port.take(),
+            connections: Vec::new(),
+            poll,
+            earliest,
+        };
         Ok((ranks, rank, joined))
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else {
-            return;
-        };
+        let thread = self.thread.take();
         if process::forked() {
-            // The thread does not exist here, and the locks may be held.
-            return mem::forget(thread);
+            // The thread does not exist here, the port is closed, and the locks may be held.
+            return mem::forget((thread, self.next_port.get_mut().take()));
         }
         self.member.leave(FAREWELL);
-        let _ = thread.join();
+        // Otherwise it goes on until it owes nothing more, and the process's exit waits for that.
+        if let Some(thread) = thread.filter(|_| self.member.state().finished) {
+            let _ = thread.join();
+        }
         process::flush_messages();
         tracing::debug!(rank = self.member.rank, "left the job");
     }

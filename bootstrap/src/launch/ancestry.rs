@@ -1,8 +1,11 @@
 //! The processes above this one. They tell which of several launchers is the innermost.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use crate::{Launcher, environment::Environment};
+use crate::{Error, Launcher, Placement, Result, environment::Environment, process::RankMark};
 
 /// The `/proc` folders of the parent, its parent and so on.
 pub(super) fn processes() -> impl Iterator<Item = PathBuf> {
@@ -23,15 +26,44 @@ pub(super) fn processes() -> impl Iterator<Item = PathBuf> {
 
 /// The environments that the ancestors started with, as far up as they can be read.
 pub(super) fn environments() -> impl Iterator<Item = Environment> {
-    processes().map_while(|folder| {
-        let bytes = fs::read(folder.join("environ")).ok()?;
-        let text = String::from_utf8_lossy(&bytes);
-        Some(
-            text.split('\0')
-                .filter_map(|entry| entry.split_once('='))
-                .collect(),
-        )
-    })
+    processes().map_while(|folder| environment(&folder))
+}
+
+fn environment(process: &Path) -> Option<Environment> {
+    let bytes = fs::read(process.join("environ")).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let entries = text.split('\0').filter_map(|entry| entry.split_once('='));
+    Some(entries.collect())
+}
+
+/// Fails if a process above this one has the same variables, and is in the job that they describe.
+pub(super) fn refuse_heir(env: &Environment, placement: &Placement) -> Result<()> {
+    let marks = placement.launcher.marks();
+    let Some(&variable) = marks.first() else {
+        return Ok(());
+    };
+    let meeting = [
+        "GPUCOMM_ROOT",
+        "GPUCOMM_LAUNCH_ID",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+    ];
+    let is_alike = |other: Environment| {
+        (marks.iter().chain(&meeting)).all(|name| other.get(name) == env.get(name))
+    };
+    let mut alike = processes().take_while(|folder| environment(folder).is_some_and(is_alike));
+    let Some(holder) = alike.find(|folder| RankMark::is_held_by(folder)) else {
+        return Ok(());
+    };
+    let (id, rank) = (
+        holder.file_name().unwrap_or_default().display(),
+        placement.rank,
+    );
+    let problem = format!(
+        "this process inherited it from process {id}, which is rank {rank} already. A worker of a \
+         rank cannot join its job; GPUCOMM_LAUNCHER=none gives it a job of one rank"
+    );
+    Err(Error::setting(variable, problem))
 }
 
 /// Of launchers whose variables are all here, the one that set them last.

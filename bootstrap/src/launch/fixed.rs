@@ -2,13 +2,12 @@
 
 use std::{io, net::TcpListener, ops::Range};
 
-use super::slurm;
 use crate::{
-    Error, Placement, Result,
-    control::{Joined, Participant, Side, rendezvous},
+    Error, Launcher, Placement, Result,
+    control::{self, Joined, Participant},
     environment::Environment,
     fingerprint::fingerprint,
-    net::{self, Credentials, Endpoint, Scope},
+    net::{Credentials, Endpoint, Port, Scope},
 };
 
 /// Where ports that are derived from a job's name lie: below those that Linux hands out itself.
@@ -17,33 +16,24 @@ const DERIVED_PORTS: Range<u16> = 20000..29000;
 /// How many derived ports rank 0 may try.
 const DERIVED_CHOICES: u64 = 4;
 
-/// The name of a job whose launcher gives it none.
-const UNNAMED: &str = "unnamed";
-
 pub(super) struct Fixed {
     host: String,
     /// Rank 0 takes the first that is free, and the others call them all.
     ports: Vec<u16>,
     /// Whether the launcher holds the port for rank 0.
     reserved: bool,
-    credentials: Credentials,
 }
 
 impl Fixed {
-    pub fn explicit(Endpoint { host, port }: Endpoint, token: String) -> Self {
-        let credentials = Credentials {
-            name: UNNAMED.into(),
-            token,
-        };
+    pub fn explicit(Endpoint { host, port }: Endpoint) -> Self {
         Self {
             host,
             ports: vec![port],
             reserved: false,
-            credentials,
         }
     }
 
-    pub fn local_launch(env: &Environment) -> Result<Self> {
+    pub fn local_launch(env: &Environment) -> Result<(Self, Credentials)> {
         const NAME: &str = "GPUCOMM_LAUNCH";
         let fields: Vec<_> = env.get(NAME).unwrap_or_default().split(' ').collect();
         let [name, token, address] = fields[..] else {
@@ -52,76 +42,50 @@ impl Fixed {
                 "not as `gpucomm run` sets it, although GPUCOMM_RANK is set",
             ));
         };
-        let Endpoint { host, port } = Endpoint::parse(NAME, address, None)?;
-        let credentials = Credentials {
-            name: name.into(),
-            token: token.into(),
-        };
-        Ok(Self {
-            host,
-            ports: vec![port],
+        let fixed = Self {
             reserved: true,
-            credentials,
-        })
+            ..Self::explicit(Endpoint::parse(NAME, address, None)?)
+        };
+        Ok((fixed, Credentials::new(name.into(), token.into())))
     }
 
-    pub fn master(env: &Environment, token: String) -> Result<Self> {
-        let mut fixed = Self::explicit(master_endpoint(env)?, token);
-        if let Some(run) = env.get("TORCHELASTIC_RUN_ID") {
-            let restart = env.get("TORCHELASTIC_RESTART_COUNT").unwrap_or("0");
-            fixed.credentials.name = format!("torchrun {run:.64}.{restart:.16}");
-        }
-        Ok(fixed)
-    }
-
-    pub fn slurm(env: &Environment, placement: &Placement, token: String) -> Result<Self> {
+    pub fn slurm(placement: &Placement, name: &str) -> Result<Self> {
         let host = placement
             .root_host
             .as_deref()
             .or(placement.is_on_one_host().then_some("localhost"));
         let host =
             host.ok_or_else(|| Error::setting("SLURM_STEP_NODELIST", "not set; set GPUCOMM_ROOT"))?;
-        Ok(Self::derived(
-            host,
-            Credentials {
-                name: slurm::step_name(env),
-                token,
-            },
-        ))
-    }
-
-    /// Open MPI 4 gives the ranks of a launch a random key, so on one host they need no libpmix,
-    /// which some builds hide inside a plugin.
-    pub fn open_mpi_on_one_host(env: &Environment, placement: &Placement) -> Option<Self> {
-        let token = env.get("OMPI_MCA_orte_precondition_transports")?.into();
-        let name = format!("openmpi {:.200}", env.get("OMPI_MCA_orte_hnp_uri")?);
-        placement
-            .is_on_one_host()
-            .then(|| Self::derived("localhost", Credentials { name, token }))
+        Ok(Self::derived(host, name))
     }
 
     /// For a launcher that names its job but passes no port.
-    fn derived(host: &str, credentials: Credentials) -> Self {
+    pub fn derived(host: &str, name: &str) -> Self {
         let ports = (0..DERIVED_CHOICES).map(|choice| {
-            let hash = fingerprint(
-                [choice]
-                    .into_iter()
-                    .chain(credentials.name.bytes().map(u64::from)),
-            );
+            let hash = fingerprint([choice].into_iter().chain(name.bytes().map(u64::from)));
             DERIVED_PORTS.start + (hash % DERIVED_PORTS.len() as u64) as u16
         });
         Self {
             host: host.into(),
             ports: ports.collect(),
             reserved: false,
-            credentials,
         }
     }
 
-    pub fn meet(self, placement: &Placement, participant: Participant) -> Result<Joined> {
+    pub fn meet(
+        self,
+        placement: &Placement,
+        participant: Participant,
+        credentials: &Credentials,
+    ) -> Result<Joined> {
         let endpoint = |host: &str, port| Endpoint {
             host: host.into(),
             port,
+        };
+        // One port may well be forwarded, as by a container's host.
+        let credentials = &Credentials {
+            is_tied_to_port: self.ports.len() > 1,
+            ..credentials.clone()
         };
         let named = endpoint(&self.host, self.ports[0]);
         let (scope, host) = match named.loopback() {
@@ -129,23 +93,37 @@ impl Fixed {
             None if placement.is_on_one_host() => (Scope::LOCAL, "127.0.0.1".into()),
             None => (Scope::Network, self.host.clone()),
         };
-        let side = if participant.rank == 0 {
-            let listen = |&port| Ok((net::listen(scope, port, self.reserved)?, port));
-            let attempts = self.ports.iter().map(listen);
-            let (listener, port) = first_success(attempts).map_err(Error::io(format!(
-                "listen at {named} (GPUCOMM_ROOT=HOST:PORT chooses another address)"
-            )))?;
-            Side::Server(listener, endpoint(&host, port).to_string())
-        } else {
-            Side::Client(
-                self.ports
-                    .iter()
-                    .map(|&port| endpoint(&host, port))
-                    .collect(),
-                scope,
-            )
-        };
-        rendezvous(participant, side, &self.credentials)
+        if participant.rank > 0 {
+            let endpoints = Vec::from_iter(self.ports.iter().map(|&port| endpoint(&host, port)));
+            return control::connect(participant, &endpoints, scope, credentials);
+        }
+        let listen = |&port| Port::bind(scope, port, self.reserved);
+        let port = first_success(self.ports.iter().map(listen)).map_err(|error| {
+            let mut remedy = "GPUCOMM_ROOT=HOST:PORT chooses another address";
+            let here = if scope == Scope::Network {
+                "127.0.0.1"
+            } else {
+                &host
+            };
+            if participant.age.is_some()
+                && control::challenge(participant, endpoint(here, named.port), credentials)
+            {
+                remedy = "another rank 0 of this user was waiting there, and has now given up; \
+                          start the job again";
+            }
+            Error::io(format!("listen at {named} ({remedy})"))(error)
+        })?;
+        let address = endpoint(&host, port.address.port()).to_string();
+        control::serve(participant, port, address, credentials)
+    }
+}
+
+/// The random key that the launcher has put in the variables of all its ranks.
+pub(super) fn launcher_key(env: &Environment, placement: &Placement) -> Option<String> {
+    match placement.launcher {
+        Launcher::Gpucomm => Some(Fixed::local_launch(env).ok()?.1.token),
+        Launcher::OpenMpi => Some(env.get("OMPI_MCA_orte_precondition_transports")?.into()),
+        _ => None,
     }
 }
 
@@ -174,8 +152,8 @@ pub(super) fn master_endpoint(env: &Environment) -> Result<Endpoint> {
 
 pub(super) fn meet_at_listener(
     listener: TcpListener,
-    token: String,
     participant: Participant,
+    credentials: &Credentials,
 ) -> Result<Joined> {
     if participant.rank != 0 {
         return Err(Error::setting(
@@ -183,15 +161,7 @@ pub(super) fn meet_at_listener(
             "is for rank 0; the other ranks pass its address as root",
         ));
     }
-    let address = listener
-        .set_nonblocking(true)
-        .and_then(|()| listener.local_addr());
-    let address = address
-        .map_err(Error::io("use the given listener"))?
-        .to_string();
-    let credentials = Credentials {
-        name: UNNAMED.into(),
-        token,
-    };
-    rendezvous(participant, Side::Server(listener, address), &credentials)
+    let port = Port::adopt(listener).map_err(Error::io("use the given listener"))?;
+    let address = port.address.to_string();
+    control::serve(participant, port, address, credentials)
 }

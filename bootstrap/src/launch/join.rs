@@ -1,13 +1,17 @@
 //! Choosing how the ranks meet under each launcher.
 
-use std::net::TcpListener;
+use std::{
+    net::TcpListener,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use super::{
-    Launcher, Placement,
+    Launcher, Placement, ancestry,
     fixed::{self, Fixed},
+    identity::{self, Identity},
     pmi::Pmi,
     pmix::Pmix,
-    slurm,
+    secret, slurm,
     store::{self, Store},
     torch_store::TorchStore,
 };
@@ -15,7 +19,7 @@ use crate::{
     Error, Result,
     control::{Joined, Participant},
     environment::Environment,
-    net::{self, Endpoint},
+    net::{self, Credentials, Endpoint},
     process,
 };
 
@@ -41,50 +45,80 @@ pub(crate) fn meet(
     if placement.size == 1 {
         return Joined::single_rank(participant.checked);
     }
+    ancestry::refuse_heir(env, placement)?;
     if placement.launcher == Launcher::Hydra {
         process::hold_descriptors();
     }
-    let token = overrides
-        .token
-        .or(env.get("GPUCOMM_TOKEN").map(Into::into))
-        .unwrap_or_default();
-    if token.len() > 256 {
-        return Err(Error::setting("GPUCOMM_TOKEN", "is longer than 256 bytes"));
-    }
+    let own_token = overrides.token.filter(|token| !token.is_empty());
+    // A framework that hands out ranks and a secret may draw its processes from anywhere.
+    let identity = match placement.launcher == Launcher::None && own_token.is_some() {
+        true => Identity::unique(String::new()),
+        false => Identity::of(env, placement)?,
+    };
+    let token = own_token.or(env.get("GPUCOMM_TOKEN").map(Into::into));
+    let token = token.map(|it| identity::bounded("GPUCOMM_TOKEN", it));
+    let (token, key) = (token.transpose()?, fixed::launcher_key(env, placement));
+    let secret = || {
+        token
+            .clone()
+            .or(key.clone())
+            .map_or_else(secret::of_user, Ok)
+    };
+    let credentials = |token| Credentials::new(identity.name.clone(), token);
+    let meet_at = |fixed: Fixed| {
+        // Processes that have met once are known to be of one launch.
+        static HAS_MET: AtomicBool = AtomicBool::new(false);
+        let needs_age = !identity.is_unique && !HAS_MET.load(Relaxed);
+        let age = identity::age(env).filter(|_| needs_age);
+        let participant = Participant { age, ..participant };
+        let joined = fixed.meet(placement, participant, &credentials(secret()?))?;
+        HAS_MET.fetch_or(needs_age, Relaxed);
+        Ok(joined)
+    };
     if let Some(listener) = overrides.listener {
-        return fixed::meet_at_listener(listener, token, participant);
+        return fixed::meet_at_listener(listener, participant, &credentials(secret()?));
     }
     let root = env
         .get("GPUCOMM_ROOT")
         .map(|root| Endpoint::parse("GPUCOMM_ROOT", root, None));
     if let Some(root) = overrides.root.map(Ok).or(root) {
-        return Fixed::explicit(root?, token).meet(placement, participant);
+        return meet_at(Fixed::explicit(root?));
     }
-    let through = |store: &dyn Store| store::meet(store, placement, interfaces, participant);
+    let through = |store: &dyn Store, secret: Option<String>| {
+        store::meet(store, secret, placement, interfaces, participant)
+    };
     match placement.launcher {
-        Launcher::Gpucomm => Fixed::local_launch(env)?.meet(placement, participant),
-        Launcher::Env => Fixed::master(env, token)?.meet(placement, participant),
-        Launcher::Hydra => through(&Pmi::new(env, placement)?),
-        Launcher::OpenMpi => match Fixed::open_mpi_on_one_host(env, placement) {
-            Some(fixed) => fixed.meet(placement, participant),
-            None => through(&Pmix::load()?),
+        Launcher::Gpucomm => {
+            let (fixed, credentials) = Fixed::local_launch(env)?;
+            fixed.meet(placement, participant, &credentials)
+        }
+        Launcher::Env => meet_at(Fixed::explicit(fixed::master_endpoint(env)?)),
+        Launcher::Hydra => through(&Pmi::new(env, placement)?, None),
+        // With a key, they need no libpmix, which some builds hide inside a plugin.
+        Launcher::OpenMpi => match key.clone().filter(|_| placement.is_on_one_host()) {
+            Some(key) => {
+                let fixed = Fixed::derived("localhost", &identity.name);
+                fixed.meet(placement, participant, &credentials(key))
+            }
+            None => through(&Pmix::load()?, None),
         },
         Launcher::Torchrun => match TorchStore::new(env, placement)? {
-            Some(store) => through(&store),
-            None => Fixed::master(env, token)?.meet(placement, participant),
+            // Anyone can read that store.
+            Some(store) => through(&store, Some(secret()?)),
+            None => meet_at(Fixed::explicit(fixed::master_endpoint(env)?)),
         },
         Launcher::Slurm => {
             // Given a token, the channel has nothing to add.
-            if token.is_empty() && slurm::offers_pmi(env) {
-                return through(&Pmi::new(env, placement)?);
+            if token.is_none() && slurm::offers_pmi(env) {
+                return through(&Pmi::new(env, placement)?, None);
             }
-            if token.is_empty() && slurm::offers_pmix(env) {
+            if token.is_none() && slurm::offers_pmix(env) {
                 match Pmix::load() {
-                    Ok(pmix) => return through(&pmix),
-                    Err(error) => tracing::warn!("meeting without a token: {error}"),
+                    Ok(pmix) => return through(&pmix, None),
+                    Err(error) => tracing::warn!("meeting as under plain srun: {error}"),
                 }
             }
-            Fixed::slurm(env, placement, token)?.meet(placement, participant)
+            meet_at(Fixed::slurm(placement, &identity.name)?)
         }
         Launcher::None => Err(Error::setting(
             "root",

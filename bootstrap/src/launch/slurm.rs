@@ -75,6 +75,18 @@ pub(super) fn step_name(env: &Environment) -> String {
     )
 }
 
+/// Tells this job from every other on the cluster.
+pub(super) fn job_name(env: &Environment) -> Option<String> {
+    let job = env.get("SLURM_JOB_ID").or(env.get("SLURM_JOBID"))?;
+    Some(format!("slurm {job:.64}"))
+}
+
+/// The number of tasks, if `srun` started this process.
+pub(super) fn step_size(env: &Environment) -> Option<usize> {
+    let tasks = env.get("SLURM_STEP_NUM_TASKS").filter(|_| is_task(env));
+    tasks?.parse().ok()
+}
+
 fn step_id(env: &Environment) -> String {
     let part = |names: [&str; 2]| {
         names

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use crate::{
     Error, Placement, Result,
-    control::{Joined, Participant, Side, rendezvous},
-    net::{self, Credentials, Endpoint, Reservation, Scope},
+    control::{self, Joined, Participant},
+    net::{self, Credentials, Endpoint, Port, Reservation, Scope},
 };
 
 /// With this many IPv6 addresses, the text still fits PMI's 1024 bytes.
@@ -27,10 +27,7 @@ impl RootInfo {
             return None;
         };
         Some(Self {
-            credentials: Credentials {
-                name: name.into(),
-                token: token.into(),
-            },
+            credentials: Credentials::new(name.into(), token.into()),
             port: port.parse().ok()?,
             addresses: addresses
                 .split(',')
@@ -42,7 +39,7 @@ impl RootInfo {
 
 impl fmt::Display for RootInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Credentials { name, token } = &self.credentials;
+        let Credentials { name, token, .. } = &self.credentials;
         let addresses: Vec<_> = self.addresses.iter().map(IpAddr::to_string).collect();
         write!(f, "{name}/{token}/{}/{}", self.port, addresses.join(","))
     }
@@ -54,9 +51,11 @@ pub(super) trait Store {
 }
 
 /// The launcher's channel is used once. Later jobs of this process meet at the same port, so
-/// NVSHMEM or MPI can have the channel, and close it.
+/// NVSHMEM or MPI can have the channel, and close it. The channel carries a new secret too, unless
+/// the ranks have one.
 pub(super) fn meet(
     store: &dyn Store,
+    secret: Option<String>,
     placement: &Placement,
     interfaces: Option<&str>,
     participant: Participant,
@@ -69,7 +68,7 @@ pub(super) fn meet(
         Scope::Network
     };
     let listen =
-        |port| net::listen(scope, port, true).map_err(Error::io("listen for the other ranks"));
+        |port| Port::bind(scope, port, true).map_err(Error::io("listen for the other ranks"));
     let mut shared = SHARED.lock();
     let (root, listener) = match &*shared {
         Some((root, reservation)) => (
@@ -87,8 +86,12 @@ pub(super) fn meet(
                 Scope::Network => net::reachable_addresses(interfaces)?,
             };
             addresses.truncate(MOST_ADDRESSES);
+            let mut credentials = Credentials::random()?;
+            if secret.is_some() {
+                credentials.token.clear();
+            }
             let root = RootInfo {
-                credentials: Credentials::random()?,
+                credentials,
                 port: reservation.port,
                 addresses,
             };
@@ -110,10 +113,11 @@ pub(super) fn meet(
     drop(shared);
 
     let RootInfo {
-        credentials,
+        mut credentials,
         port,
         addresses,
     } = root;
+    credentials.token = secret.unwrap_or(credentials.token);
     let endpoints: Vec<_> = addresses
         .iter()
         .map(|ip| Endpoint {
@@ -121,9 +125,8 @@ pub(super) fn meet(
             port,
         })
         .collect();
-    let side = match listener {
-        Some(listener) => Side::Server(listener, Endpoint::list(&endpoints)),
-        None => Side::Client(endpoints, scope),
-    };
-    rendezvous(participant, side, &credentials)
+    match listener {
+        Some(port) => control::serve(participant, port, Endpoint::list(&endpoints), &credentials),
+        None => control::connect(participant, &endpoints, scope, &credentials),
+    }
 }

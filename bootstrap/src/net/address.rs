@@ -5,9 +5,9 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
 };
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Error, Result};
+use crate::{Error, Result, process::CloseOnFork};
 
 /// A host name or address with a port.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,12 +30,14 @@ impl Endpoint {
             .and_then(|host| host.strip_suffix(']'))
             .unwrap_or(host);
         match port {
-            Some(port @ 1..) if !host.is_empty() && !host.contains(['[', ']', '/', ' ']) => {
-                Ok(Self {
-                    host: host.into(),
-                    port,
-                })
-            }
+            _ if !can_be_a_host(host) => Err(Error::setting(
+                name,
+                format!("{text:?} cannot be the name or the address of one host"),
+            )),
+            Some(port @ 1..) => Ok(Self {
+                host: host.into(),
+                port,
+            }),
             _ => Err(Error::setting(
                 name,
                 format!("{text:?} needs a host and a port, as in node1:29500 or [::1]:29500"),
@@ -55,14 +57,34 @@ impl Endpoint {
         Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())
     }
 
-    /// The loopback address that the host spells out. A machine's own name does not count, even
-    /// though `/etc/hosts` often maps it to 127.0.1.1: other machines resolve it differently.
+    /// The loopback address that the host spells out, as a number or as a name for loopback. A
+    /// machine's own name does not count, even though `/etc/hosts` often maps it to 127.0.1.1:
+    /// other machines resolve it differently.
     pub fn loopback(&self) -> Option<IpAddr> {
-        match self.host.as_str() {
-            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
-            host => host.parse().ok().filter(IpAddr::is_loopback),
+        let host = self.host.to_ascii_lowercase();
+        let host = host.trim_end_matches('.');
+        if host == "localhost" || host.ends_with(".localhost") {
+            return Some(Ipv4Addr::LOCALHOST.into());
         }
+        // Such as `127.1`, `::ffff:127.0.0.1`, `localhost.localdomain` and `ip6-loopback`.
+        let is_number = host.contains(':') || !host.contains(char::is_alphabetic);
+        let is_spelt = is_number || host.contains("localhost") || host.contains("loopback");
+        let addresses = is_spelt.then(|| self.resolve().ok())??;
+        let ips = Vec::from_iter(addresses.iter().map(|it| it.ip().to_canonical()));
+        let lowest = ips.iter().min().copied();
+        lowest.filter(|_| ips.iter().all(IpAddr::is_loopback))
     }
+}
+
+/// Whether the text is an address, or a name that could be looked up.
+fn can_be_a_host(text: &str) -> bool {
+    let is_label = |label: &str| {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        (1..=63).contains(&label.len()) && label.bytes().all(is_allowed)
+    };
+    let name = text.strip_suffix('.').unwrap_or(text);
+    let without_zone = text.split('%').next().unwrap_or(text);
+    without_zone.parse::<Ipv6Addr>().is_ok() || name.len() <= 253 && name.split('.').all(is_label)
 }
 
 impl fmt::Display for Endpoint {
@@ -110,12 +132,41 @@ impl Reservation {
     }
 }
 
-/// Listens on `port`, or on a free one for 0. `reserved` says that a [`Reservation`] holds it.
-pub(crate) fn listen(scope: Scope, port: u16, reserved: bool) -> io::Result<TcpListener> {
-    let socket = bind(scope, port, reserved)?;
-    socket.listen(i32::MAX)?;
-    socket.set_nonblocking(true)?;
-    Ok(socket.into())
+/// A socket that listens, and that no forked child keeps open.
+pub(crate) struct Port {
+    pub(super) close_on_fork: CloseOnFork,
+    pub(super) socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Port {
+    /// Listens on `number`, or on a free one for 0. `reserved` says that a [`Reservation`] holds it.
+    pub fn bind(scope: Scope, number: u16, reserved: bool) -> io::Result<Self> {
+        Self::adopt(bind(scope, number, reserved)?.into())
+    }
+
+    /// Listens on a free port.
+    pub fn any(scope: Scope) -> Result<Self> {
+        Self::bind(scope, 0, false).map_err(Error::io("listen for the other ranks"))
+    }
+
+    pub fn adopt(socket: TcpListener) -> io::Result<Self> {
+        // Every rank may call at once.
+        SockRef::from(&socket).listen(i32::MAX)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self {
+            close_on_fork: CloseOnFork::new(&socket),
+            address: socket.local_addr()?,
+            socket,
+        })
+    }
+
+    pub fn scope(&self) -> Scope {
+        match self.address.ip().to_canonical() {
+            ip if ip.is_loopback() => Scope::Loopback(ip),
+            _ => Scope::Network,
+        }
+    }
 }
 
 fn bind(scope: Scope, port: u16, reserved: bool) -> io::Result<Socket> {
@@ -212,9 +263,28 @@ mod tests {
             "node1:65536",
             "[::1:7",
             "tcp://node1:7",
+            "node1,node2:7",
+            "node[1-2]:7",
+            "node1\nnode2:7",
+            "node..example:7",
+            "$MASTER:7",
         ] {
             assert!(parse(text, None).is_err(), "{text}");
         }
+        assert!(!can_be_a_host(&"n".repeat(64)));
+        for text in ["job-0.my_job.svc.:7", "[fe80::1%eth0]:7", "10.0.0.1:7"] {
+            assert_eq!(parse(text, None).unwrap(), text);
+        }
+    }
+
+    #[test]
+    fn loopback_is_known_however_it_is_spelt() {
+        let loopback = |host| Endpoint::parse("X", host, Some(1)).unwrap().loopback();
+        for host in ["LocalHost.", "job.localhost", "127.1", "::ffff:127.0.0.1"] {
+            assert_eq!(loopback(host), Some(Ipv4Addr::LOCALHOST.into()), "{host}");
+        }
+        assert_eq!(loopback("0:0::1"), Some(Ipv6Addr::LOCALHOST.into()));
+        assert_eq!([loopback("10.0.0.1"), loopback("node1")], [None, None]);
     }
 
     #[test]

@@ -66,6 +66,7 @@ pub(crate) struct Connection {
     limit: usize,
     input: Vec<u8>,
     consumed: usize,
+    bytes_read: u64,
     output: VecDeque<Frame>,
     written: usize,
 }
@@ -86,6 +87,7 @@ impl Connection {
             limit: STRANGER_LIMIT,
             input: Vec::new(),
             consumed: 0,
+            bytes_read: 0,
             output: VecDeque::new(),
             written: 0,
         })
@@ -108,6 +110,15 @@ impl Connection {
     /// Queues a message for `flush`.
     pub fn send(&mut self, frame: Frame) {
         self.output.push_back(frame);
+    }
+
+    pub fn send_now(&mut self, frame: Frame) {
+        self.send(frame);
+        self.flush();
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read
     }
 
     /// Writes as much as the socket takes. A broken connection is left for `receive` to report,
@@ -157,7 +168,10 @@ impl Connection {
             let mut chunk = [0; 8192];
             match self.stream.read(&mut chunk) {
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
-                Ok(count) => self.input.extend_from_slice(&chunk[..count]),
+                Ok(count) => {
+                    self.input.extend_from_slice(&chunk[..count]);
+                    self.bytes_read += count as u64;
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) => return Err(error),

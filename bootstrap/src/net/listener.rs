@@ -1,6 +1,5 @@
 //! A listener that lets in only the ranks of one launch.
 //!
-//! The listener speaks first and names its job, so a rank shows its token to no other service.
 //! Nothing here blocks: a silent or babbling stranger costs one descriptor, for a while.
 
 use std::{
@@ -11,137 +10,70 @@ use std::{
 };
 
 use mio::{Interest, Registry, Token, net::TcpListener};
-use serde::{Deserialize, Serialize};
+use serde::de::DeserializeOwned;
 
-use super::{Connection, Frame};
-use crate::{Error, Result, process::CloseOnFork};
+use super::{Connection, Credentials, Port, Rejection, handshake::Incoming};
+use crate::process::CloseOnFork;
 
-/// Changes whenever a message does.
-const PROTOCOL: &str = "gpucomm/1";
-
-/// How long a connection may stay without showing a token.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a connection may stay without being admitted.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How many such connections are kept beyond one for each rank.
 const SPARE_PLACES: usize = 64;
 
-/// What tells one job from another.
-#[derive(Clone)]
-pub(crate) struct Credentials {
-    /// Public: the listener tells it to anyone.
-    pub name: String,
-    /// Secret, and empty where the launcher has no way to pass one.
-    pub token: String,
-}
-
-impl Credentials {
-    pub fn random() -> Result<Self> {
-        Ok(Self {
-            name: random_hex::<8>()?,
-            token: random_hex::<16>()?,
-        })
-    }
-
-    /// Compares in a time that does not depend on where the tokens differ.
-    pub fn admits(&self, hello: &Hello) -> bool {
-        let (ours, theirs) = (self.token.as_bytes(), hello.token.as_bytes());
-        let difference = ours
-            .iter()
-            .zip(theirs)
-            .fold(0, |bits, (a, b)| bits | (a ^ b));
-        ours.len() == theirs.len() && std::hint::black_box(difference) == 0
-    }
-}
-
-fn random_hex<const BYTES: usize>() -> Result<String> {
-    let mut bytes = [0; BYTES];
-    getrandom::fill(&mut bytes).map_err(|error| Error::io("get random bytes")(error.into()))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
-/// The listener's first message.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Greeting {
-    pub protocol: String,
-    pub job: String,
-}
-
-impl Greeting {
-    pub fn new(credentials: &Credentials) -> Self {
-        Self {
-            protocol: PROTOCOL.into(),
-            job: credentials.name.clone(),
-        }
-    }
-}
-
-/// The caller's first message.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Hello {
-    pub token: String,
-    pub rank: usize,
-    pub size: usize,
-    pub host: String,
-    pub checked: bool,
-    /// Where the caller listens in case it has to take over as the hub.
-    pub standby_port: u16,
-}
-
 pub(crate) struct Listener {
     _close_on_fork: CloseOnFork,
     listener: TcpListener,
-    greeting: Frame,
+    credentials: Credentials,
     places: usize,
-    strangers: HashMap<Token, (Instant, Connection)>,
+    strangers: HashMap<Token, (Instant, Incoming)>,
 }
+
+/// A caller that has proved itself, with its first message, or why it was turned away.
+pub(crate) type Arrival<T> = Result<(T, Connection), Rejection>;
 
 impl Listener {
     pub fn new(
-        listener: std::net::TcpListener,
+        port: Port,
         credentials: &Credentials,
         size: usize,
         registry: &Registry,
     ) -> io::Result<Self> {
-        let mut listener = TcpListener::from_std(listener);
+        let mut listener = TcpListener::from_std(port.socket);
         let token = Token(listener.as_raw_fd() as usize);
         registry.register(&mut listener, token, Interest::READABLE)?;
         Ok(Self {
-            _close_on_fork: CloseOnFork::new(&listener),
+            _close_on_fork: port.close_on_fork,
             listener,
-            greeting: Frame::new(&Greeting::new(credentials)),
+            credentials: credentials.clone(),
             places: size + SPARE_PLACES,
             strangers: HashMap::new(),
         })
     }
 
-    /// Handles an event, if it is the listener's. Gives a caller that has said hello, for the owner
-    /// to judge.
-    pub fn handle(
+    /// Handles an event, if it is the listener's. The error is one of accepting.
+    pub fn handle<T: DeserializeOwned>(
         &mut self,
         token: Token,
         registry: &Registry,
-    ) -> io::Result<Option<(Hello, Connection)>> {
+    ) -> io::Result<Option<Arrival<T>>> {
         if token.0 == self.listener.as_raw_fd() as usize {
             return self.accept(registry).map(|()| None);
         }
-        let Some((_, connection)) = self.strangers.get_mut(&token) else {
-            return Ok(None);
-        };
-        connection.flush();
-        let Some(hello) = connection.receive().transpose() else {
-            return Ok(None);
-        };
-        let connection = self
-            .strangers
-            .remove(&token)
-            .map(|(_, connection)| connection);
-        Ok(hello.ok().zip(connection))
+        let stranger = self.strangers.get_mut(&token);
+        let outcome = stranger.and_then(|(_, it)| it.advance(&self.credentials).transpose());
+        Ok(outcome.and_then(|hello| {
+            let (_, incoming) = self.strangers.remove(&token)?;
+            Some(hello.map(|hello| (hello, incoming.connection)))
+        }))
     }
 
-    /// Hangs up on those who have been silent for too long.
-    pub fn sweep(&mut self) {
+    /// Hangs up on those who have been silent for too long, and takes the callers for which there
+    /// was no descriptor before.
+    pub fn sweep(&mut self, registry: &Registry) {
         self.strangers
             .retain(|_, (since, _)| since.elapsed() < PATIENCE);
+        let _ = self.accept(registry);
     }
 
     fn accept(&mut self, registry: &Registry) -> io::Result<()> {
@@ -151,11 +83,10 @@ impl Listener {
                     if self.strangers.len() >= self.places {
                         self.evict_oldest();
                     }
-                    if let Ok(mut connection) = Connection::new(stream, registry) {
-                        connection.send(self.greeting.clone());
-                        connection.flush();
-                        self.strangers
-                            .insert(connection.token(), (Instant::now(), connection));
+                    let greet = |connection| Incoming::greet(connection, &self.credentials);
+                    if let Ok(incoming) = Connection::new(stream, registry).and_then(greet) {
+                        let token = incoming.connection.token();
+                        self.strangers.insert(token, (Instant::now(), incoming));
                     }
                 }
                 Err(error) => match error.kind() {

@@ -31,6 +31,9 @@ pub enum Effect {
     ChildProcess,
     /// Writing failures and warnings to standard error when no `tracing` subscriber takes them.
     Stderr,
+    /// Raising the soft limit on descriptors for a large job. Without it, such a job refuses to
+    /// start.
+    DescriptorLimit,
 }
 
 const NAMES: &[(&str, Effect)] = &[
@@ -40,6 +43,7 @@ const NAMES: &[(&str, Effect)] = &[
     ("environment", Effect::Environment),
     ("child-process", Effect::ChildProcess),
     ("stderr", Effect::Stderr),
+    ("descriptor-limit", Effect::DescriptorLimit),
 ];
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);

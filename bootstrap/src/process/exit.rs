@@ -60,38 +60,36 @@ pub(crate) fn at_exit(task: fn()) {
 ///
 /// `status` is the one that the program is about to exit with. The result is the one to use in its
 /// place, which is 1 if work has failed unnoticed.
-pub fn finish(status: i32) -> i32 {
-    let worst = run_tasks(status).max().unwrap_or(Ending::Clean);
-    if worst == Ending::Failed && status == 0 {
-        1
-    } else {
-        status
+pub fn finish(mut status: i32) -> i32 {
+    while let Some(ending) = run_task(status) {
+        if ending == Ending::Failed && status == 0 {
+            status = 1;
+        }
     }
+    status
 }
 
-/// Runs the tasks one by one, the latest first.
-fn run_tasks(status: i32) -> impl Iterator<Item = Ending> {
-    let tasks = std::iter::from_fn(|| if forked() { None } else { TASKS.lock().pop() });
-    tasks.map(move |task| {
-        // An exiting thread's thread-locals are gone, and tracing's subscribers panic without theirs.
-        let thread = thread::Builder::new().spawn(move || task(status));
-        let ending = thread.map_or(Ending::Clean, |thread| {
-            thread.join().unwrap_or(Ending::Failed)
-        });
-        output::flush_messages();
-        ending
-    })
+/// Runs the latest task, if one is left.
+fn run_task(status: i32) -> Option<Ending> {
+    let task = if forked() { None } else { TASKS.lock().pop() }?;
+    // An exiting thread's thread-locals are gone, and tracing's subscribers panic without theirs.
+    let thread = thread::Builder::new().spawn(move || task(status));
+    let ending = thread.map_or(Ending::Clean, |thread| {
+        thread.join().unwrap_or(Ending::Failed)
+    });
+    output::flush_messages();
+    Some(ending)
 }
 
 /// Runs the latest task. If that cuts the exit short, the other tasks still run, but no handler of
 /// another library does.
 extern "C" fn hook(status: c_int, _: *mut c_void) {
     let status = status & 0xff;
-    let status = match run_tasks(status).next() {
+    let status = match run_task(status) {
         _ if !Effect::Exit.is_enabled() => return,
         None | Some(Ending::Clean) => return,
         Some(Ending::Unfinished) => finish(status),
-        Some(Ending::Failed) => finish(status).max(1),
+        Some(Ending::Failed) => finish(status.max(1)),
     };
     // SAFETY: flushing all C streams and ending the process have no preconditions.
     unsafe {

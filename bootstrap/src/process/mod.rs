@@ -13,6 +13,8 @@ mod descriptors;
 mod effects;
 mod exit;
 mod fork;
+mod limit;
+mod mark;
 mod output;
 mod start;
 mod variables;
@@ -23,6 +25,8 @@ pub use effects::{Effect, disable, on_stuck, set_grace};
 pub use exit::finish;
 pub(crate) use exit::{at_exit, at_exit_with_status, give_up_on_process};
 pub(crate) use fork::{CloseOnFork, refuse_fork};
+pub(crate) use limit::allow_descriptors;
+pub(crate) use mark::RankMark;
 pub(crate) use output::{flush_messages, report, warn_user};
 pub(crate) use start::start;
 #[doc(hidden)]

@@ -93,7 +93,7 @@ fn a_stranger_that_announces_a_long_message_is_hung_up_on() {
 }
 
 #[test]
-fn local_ranks_listen_on_loopback_only_and_strangers_there_do_not_upset_a_takeover() {
+fn local_ranks_listen_on_loopback_only_and_strangers_there_do_not_upset_a_recovery() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let mut held = Vec::new();
@@ -103,7 +103,7 @@ fn local_ranks_listen_on_loopback_only_and_strangers_there_do_not_upset_a_takeov
                 ([127, 0, 0, 1], u16::from_str_radix(port, 16).unwrap()).into(),
             ));
         }
-        assert_eq!(held.is_empty(), job.rank() == 0);
+        assert!(!held.is_empty());
         job.barrier().unwrap();
         if job.rank() > 0 {
             assert_eq!(sum(&job.survivors().unwrap()), 3);
@@ -113,11 +113,79 @@ fn local_ranks_listen_on_loopback_only_and_strangers_there_do_not_upset_a_takeov
 }
 
 #[test]
+fn a_job_on_one_host_listens_on_loopback_however_its_address_is_spelt() {
+    let program = Program::new(|| {
+        let job = Job::from_env().unwrap();
+        let addresses = listening();
+        let is_loopback = matches!(&addresses[..], [one] if one.starts_with("0100007F:"));
+        assert!(is_loopback, "{addresses:?}");
+        assert_eq!(sum(&job.survivors().unwrap()), 3);
+    });
+    // With the last two, rank 0 cannot know that no rank will come from another host.
+    let spellings = [
+        ["LOCALHOST"; 2],
+        ["127.1"; 2],
+        ["0.0.0.0"; 2],
+        ["0.0.0.0", "localhost"],
+    ];
+    side_by_side(spellings, |hosts| {
+        let port = free_port();
+        let ranks = [0, 1].map(|rank| {
+            let root = format!("{}:{port}", hosts[rank]);
+            Running::start(program.command().envs(plain_variables(rank, 2, &root)))
+        });
+        ranks
+            .map(Running::finish)
+            .iter()
+            .for_each(Outcome::assert_healthy);
+    });
+}
+
+#[test]
+fn the_secret_does_not_travel_and_what_does_opens_no_second_connection() {
+    let (address, root) = host("127.0.0.1:0", 2);
+    let tap = Tap::new(address);
+    assert_eq!(sum(&client(tap.address, 1, 2).connect().unwrap()), 3);
+    root.join().unwrap().unwrap();
+    let [said, answered] = tap.heard.map(|bytes| bytes.lock().unwrap().clone());
+    for bytes in [&said, &answered] {
+        let text = String::from_utf8_lossy(bytes);
+        assert!(text.contains("gpucomm/") && !text.contains("secret"));
+    }
+
+    let (address, root) = host("127.0.0.1:0", 2);
+    let mut repeater = TcpStream::connect(address).unwrap();
+    repeater.write_all(&said).unwrap();
+    let _ = repeater.read_to_end(&mut Vec::new());
+    assert_eq!(sum(&client(address, 1, 2).connect().unwrap()), 3);
+    root.join().unwrap().unwrap();
+    assert_contains(call_a_listener_that_says(answered), "token");
+}
+
+fn call_a_listener_that_says(bytes: Vec<u8>) -> Error {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        stream.write_all(&bytes).unwrap();
+        stream.read_to_end(&mut Vec::new())
+    });
+    client(address, 1, 2).connect().unwrap_err()
+}
+
+#[test]
+fn a_rank_0_of_another_release_is_answered_with_both_protocols() {
+    let error = call_a_listener_that_says(b"\x12\0\0\0\x09gpucomm/1\x07unnamed".to_vec());
+    assert!(matches!(error, Error::Refused { .. }), "{error}");
+    assert_contains(error, r#""gpucomm/2" and the other "gpucomm/1""#);
+}
+
+#[test]
 fn a_wrong_token_or_size_is_refused_and_the_job_goes_on() {
     let (address, root) = host("127.0.0.1:0", 2);
     for (builder, reason) in [
         (client(address, 1, 2).token("Secret"), "token"),
-        (client(address, 1, 2).token(""), "token"),
+        (client(address, 1, 2).token("none"), "token"),
         (client(address, 2, 3), "the job has 2 ranks"),
     ] {
         let error = builder.connect().unwrap_err();
@@ -189,7 +257,9 @@ fn a_process_of_another_launch_cannot_join_at_the_same_port() {
     intrude(&ours[0], "30").assert_failure("its token is not that of this launch");
     intrude(&stale[0], "1").assert_failure("another job listens there");
     Running::start(&mut command(0, 1)).finish().assert_healthy();
-    root.finish().assert_healthy();
+    let root = root.finish();
+    root.assert_success();
+    assert_contains(root.output, "gpucomm[0]: a caller was refused");
 }
 
 #[test]

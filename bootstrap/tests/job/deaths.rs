@@ -52,7 +52,7 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
 }
 
 #[test]
-fn the_hub_and_its_successor_can_die_together_and_survivors_can_lose_another() {
+fn the_two_lowest_ranks_can_die_together_and_survivors_can_lose_another() {
     let program = Program::new(|| {
         let mut job = Job::from_env().unwrap();
         for doomed in [&[0, 1][..], &[2]] {

@@ -135,6 +135,19 @@ fn a_torchrun_worker_can_run_two_programs_in_turn() {
 }
 
 #[test]
+#[ignore = "needs torchrun in GPUCOMM_TEST_TORCHRUN"]
+fn the_store_of_torchrun_is_not_enough_to_join() {
+    let program = Program::new(|| drop(Job::from_env().unwrap()));
+    let homes = tempfile::tempdir().unwrap();
+    let apart = r#"mkdir "$HOME/$RANK"; HOME=$HOME/$RANK exec "$@""#;
+    let mut launcher = torchrun("2");
+    launcher
+        .env("HOME", homes.path())
+        .args(["sh", "-c", apart, "-"]);
+    (program.run_under(&mut launcher)).assert_failure("its token is not that of this launch");
+}
+
+#[test]
 #[ignore = "needs mpich and openmpi-bin"]
 fn the_inner_of_two_launchers_counts() {
     let program = Program::new(tour);

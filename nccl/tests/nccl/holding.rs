@@ -1,5 +1,6 @@
 //! A failure holds the stream until the program has been told, on every rank that it can reach.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
@@ -119,6 +120,33 @@ fn a_release_waits_for_the_far_end_of_a_chain() {
             );
         }
         Ok(world.stream().synchronize()?)
+    });
+}
+
+#[test]
+fn without_rank_0_a_release_still_comes_and_still_waits_for_all() {
+    let simulation = patient(3).expect_failure("rank 1 is released");
+    simulation.expect_failure("rank 2 is released").run(|job| {
+        let (comm, mut values) = connect(job)?;
+        let is_told = Path::new(&std::env::var("GPUCOMM_SIM_DIR")?).join("told");
+        comm.barrier()?;
+        if job.rank() > 0 {
+            comm.all_reduce_in_place(&mut values, Sum)?;
+        }
+        job.barrier()?;
+        match job.rank() {
+            0 => std::process::abort(),
+            1 => {}
+            _ => {
+                pause(700);
+                std::fs::write(&is_told, "")?;
+            }
+        }
+        assert_eq!(comm.synchronize().unwrap_err().culprit(), Some(0));
+        comm.stream().synchronize()?;
+        assert!(is_told.exists(), "it was released before rank 2 was told");
+        println!("rank {} is released", job.rank());
+        Ok(())
     });
 }
 

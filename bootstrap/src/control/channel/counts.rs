@@ -18,7 +18,8 @@ pub(crate) struct Counts {
     kind: &'static str,
     own_rank: usize,
     collectives: u64,
-    /// Each member with this rank's traffic to it, in the channel's order.
+    /// Each member with this rank's traffic to it, in the channel's order. It grows on first use,
+    /// since most channels of a large job never have a transfer.
     traffic: Vec<(usize, Traffic)>,
     history: VecDeque<(Step, Operation)>,
     pub departed: BTreeMap<usize, Departure>,
@@ -27,15 +28,12 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
-    pub fn new(kind: &'static str, members: &[usize], own_rank: usize) -> Self {
+    pub fn new(kind: &'static str, own_rank: usize) -> Self {
         Self {
             kind,
             own_rank,
             collectives: 0,
-            traffic: members
-                .iter()
-                .map(|&rank| (rank, Traffic::default()))
-                .collect(),
+            traffic: Vec::new(),
             history: VecDeque::with_capacity(HISTORY),
             departed: BTreeMap::new(),
             ceiling: None,
@@ -55,18 +53,22 @@ impl Counts {
         }
     }
 
-    /// Has `count` add an operation to the traffic with the member at `index`. Fails if that member
-    /// has left without matching it.
+    /// Has `count` add an operation to the traffic with the member `peer` at `index`. Fails if that
+    /// member has left without matching it.
     #[inline]
     pub fn transfer<T>(
         &mut self,
         operation: Operation,
-        index: usize,
+        (index, peer): (usize, usize),
         direction: Direction,
         count: impl FnOnce(&mut Traffic) -> T,
     ) -> Result<T, Box<Failure>> {
-        let counted = count(&mut self.traffic[index].1);
-        let (peer, traffic) = self.traffic[index];
+        if self.traffic.len() <= index {
+            self.traffic.resize(index + 1, Default::default());
+        }
+        let entry = &mut self.traffic[index];
+        entry.0 = peer;
+        let (counted, traffic) = (count(&mut entry.1), entry.1);
         self.remember(Step::Transfer(direction, peer), operation);
         match self.departed.get(&peer) {
             Some(gone) if traffic.exceeds(gone.progress.with(self.own_rank)) => {
@@ -93,11 +95,11 @@ impl Counts {
         }
     }
 
-    /// Fails if the member at `index` has left, and so may have freed the memory that a put needs.
-    pub fn require_present(&self, index: usize) -> Result<(), Box<Failure>> {
-        match self.traffic[index] {
-            (peer, _) if self.departed.contains_key(&peer) => Err(self.abandoned_by(peer).into()),
-            _ => Ok(()),
+    /// Fails if `peer` has left, and so may have freed the memory that a put needs.
+    pub fn require_present(&self, peer: usize) -> Result<(), Box<Failure>> {
+        match self.departed.contains_key(&peer) {
+            true => Err(self.abandoned_by(peer).into()),
+            false => Ok(()),
         }
     }
 

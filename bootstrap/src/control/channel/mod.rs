@@ -5,4 +5,4 @@ mod counts;
 mod report;
 mod state;
 
-pub(crate) use state::{ChannelState, GpuWork, Reported, Teardown};
+pub(crate) use state::{ChannelState, GpuWork, Teardown};

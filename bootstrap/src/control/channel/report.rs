@@ -11,36 +11,23 @@ impl ChannelState {
     pub fn report(&self, job_size: usize, with_progress: bool, out: &mut Vec<ToHub>) {
         let locked = &mut *self.lock();
         let reported = &mut locked.reported;
-        let is_closed = reported.closed || locked.closing.was_heard;
-        if !is_closed && !replace(&mut reported.open, true) {
+        let is_closed = reported.closed;
+        if !replace(&mut reported.open, true) {
             let everyone = self.members.iter().copied().eq(0..job_size);
             out.push(ToHub::Open {
                 channel: self.id,
                 kind: self.kind.into(),
                 name: locked.name.clone(),
                 members: (!everyone).then(|| self.members.clone()),
-                departed: locked.counts.departed.keys().copied().collect(),
             });
         }
         let mut send = |update| out.push(ToHub::About(self.id, update));
         let failure = self.failure.get();
-        if !is_closed {
-            for (&number, exchange) in locked.exchanges.range(reported.exchanges + 1..) {
-                if exchange.result.is_none() {
-                    let (call, value) = (exchange.call.clone(), exchange.value.clone());
-                    send(Update::Contribute {
-                        number,
-                        call,
-                        value,
-                    });
-                }
-                reported.exchanges = number;
-            }
-            if with_progress || !locked.outbox.is_empty() {
-                let progress = locked.counts.progress();
-                if progress != replace(&mut reported.progress, progress.clone()) {
-                    send(Update::Progress(progress));
-                }
+        locked.contributions.drain(..).for_each(&mut send);
+        if !is_closed && (with_progress || !locked.outbox.is_empty()) {
+            let progress = locked.counts.progress();
+            if progress != replace(&mut reported.progress, progress.clone()) {
+                send(Update::Progress(progress));
             }
         }
         locked.outbox.drain(..).for_each(&mut send);

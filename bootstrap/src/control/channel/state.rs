@@ -18,9 +18,7 @@ use crate::{
     control::{
         Failure, Waiter,
         failure::Cause,
-        message::{
-            Call, ChannelId, Departure, JOB_CHANNEL, Progress, TooLarge, Update, VALUE_LIMIT,
-        },
+        message::{ChannelId, Departure, JOB_CHANNEL, Progress, TooLarge, Update, VALUE_LIMIT},
     },
     operation::Operation,
     process::Ending,
@@ -49,11 +47,10 @@ pub(crate) struct ChannelState {
     locked: Mutex<Locked>,
 }
 
-/// What the current hub has heard.
+/// What the hub has heard.
 #[derive(Default)]
 pub(crate) struct Reported {
     pub open: bool,
-    pub exchanges: u64,
     pub progress: Progress,
     pub overdue: bool,
     pub failure: bool,
@@ -64,7 +61,9 @@ pub(crate) struct Reported {
 pub(crate) struct Locked {
     pub counts: Counts,
     pub blocking: BlockingCalls,
-    pub exchanges: BTreeMap<u64, Exchange>,
+    /// The contributions to exchanges that the hub has yet to get, and the results by number.
+    pub contributions: Vec<Update>,
+    pub results: BTreeMap<u64, Result<Vec<ByteBuf>, TooLarge>>,
     /// What messages call the channel.
     pub name: String,
     /// Present if operations on the channel run on a GPU.
@@ -80,7 +79,7 @@ pub(crate) struct Locked {
     /// A wait that has reached its deadline.
     pub overdue: Option<(&'static str, Duration)>,
     pub closing: Closing,
-    /// What to send the hub besides, and need not be repeated to its successor.
+    /// What to send the hub besides.
     pub outbox: Vec<Update>,
     pub reported: Reported,
 }
@@ -114,12 +113,6 @@ pub(crate) struct Closing {
     pub teardown: Option<Teardown>,
 }
 
-pub(crate) struct Exchange {
-    pub call: Call,
-    pub value: Result<ByteBuf, TooLarge>,
-    pub result: Option<Result<Vec<ByteBuf>, TooLarge>>,
-}
-
 impl ChannelState {
     pub fn new(
         id: ChannelId,
@@ -130,9 +123,10 @@ impl ChannelState {
         attached: bool,
     ) -> Self {
         let locked = Locked {
-            counts: Counts::new(kind, &members, own_rank),
+            counts: Counts::new(kind, own_rank),
             blocking: BlockingCalls::default(),
-            exchanges: BTreeMap::new(),
+            contributions: Vec::new(),
+            results: BTreeMap::new(),
             name,
             gpu: None,
             has_lost_work: false,
@@ -159,6 +153,18 @@ impl ChannelState {
         }
     }
 
+    /// The channel of the job's own collectives.
+    pub fn of_job(rank: usize, size: usize) -> Self {
+        Self::new(
+            JOB_CHANNEL,
+            "job",
+            "job".into(),
+            (0..size).collect(),
+            rank,
+            true,
+        )
+    }
+
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Locked> {
         self.locked.lock()
@@ -183,12 +189,14 @@ impl ChannelState {
     }
 
     /// Whether a failure may hold GPU work of which the program has not been told.
-    pub fn is_untold(&self, locked: &Locked) -> bool {
-        self.failure.get().is_some()
-            && locked
-                .gpu
-                .as_ref()
-                .is_some_and(|gpu| gpu.untold_for.is_some())
+    pub fn is_untold(&self) -> bool {
+        let is_unseen = |gpu: &GpuWork| gpu.untold_for.is_some();
+        self.failure.get().is_some() && self.lock().gpu.as_ref().is_some_and(is_unseen)
+    }
+
+    /// Whether it has failed, or has been dropped and no longer can.
+    pub fn is_over(&self) -> bool {
+        self.failure.get().is_some() || self.lock().closing.is_dropped
     }
 
     /// Numbers a collective that goes through the hub.
@@ -202,16 +210,18 @@ impl ChannelState {
         };
         let mut locked = self.lock();
         let number = locked.counts.collective(operation)?;
-        let result = (self.members.len() == 1).then(|| value.clone().map(|value| vec![value]));
-        let call = operation.into();
-        locked.exchanges.insert(
-            number,
-            Exchange {
+        if self.members.len() == 1 {
+            locked
+                .results
+                .insert(number, value.map(|value| vec![value]));
+        } else {
+            let call = operation.into();
+            locked.contributions.push(Update::Contribute {
+                number,
                 call,
                 value,
-                result,
-            },
-        );
+            });
+        }
         Ok(number)
     }
 

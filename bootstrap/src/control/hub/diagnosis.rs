@@ -10,7 +10,7 @@ use crate::{
     control::{
         Failure,
         failure::Cause,
-        message::{Call, Progress, Record, STAYS_HELD, Step},
+        message::{Call, Progress, Record, STAYS_HELD, Step, ToMember},
     },
     ranks::{Ranks, by_majority},
 };
@@ -23,6 +23,9 @@ const MOST_SIDES: usize = 16;
 pub(super) struct MemberView {
     pub progress: Progress,
     pub left: bool,
+    /// The members that have had transfers with this one, and its departure if only they are told.
+    pub partners: BTreeSet<usize>,
+    pub late_news: Option<ToMember>,
     /// The member's answer to the current inquiry.
     pub history: Option<Vec<Record>>,
     pub waits_in: Option<String>,

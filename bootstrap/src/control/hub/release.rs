@@ -1,4 +1,4 @@
-//! Deciding when the GPU work that a failure holds may run on.
+//! Deciding when the GPU work that the failure of a channel holds may run on.
 //!
 //! Released work sends unfinished data to its peers, whose own work may pass it on. So a release
 //! waits until every rank has acknowledged every failure that it was sent. A rank first fails all
@@ -17,14 +17,6 @@ pub(super) struct Releases {
 }
 
 impl Releases {
-    /// Ranks may know of failures that an earlier hub has sent, so each must speak once.
-    pub fn new(ranks: BTreeSet<usize>) -> Self {
-        Self {
-            awaited: ranks,
-            ..Self::default()
-        }
-    }
-
     pub fn note_failure_sent(&mut self, rank: usize) {
         *self.sent.entry(rank).or_default() += 1;
         self.awaited.insert(rank);
@@ -40,7 +32,7 @@ impl Releases {
         !self.awaited.contains(&rank)
     }
 
-    /// Stops waiting for a rank that has ended, or that the survivors have gone on without.
+    /// Stops waiting for a rank that has said goodbye.
     pub fn excuse(&mut self, rank: usize) {
         self.awaited.remove(&rank);
     }

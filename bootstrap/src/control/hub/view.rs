@@ -12,12 +12,18 @@ use crate::{
     control::{
         Failure,
         failure::Cause,
-        message::{Call, ChannelId, INQUIRY, TOTAL_LIMIT, ToMember, TooLarge, Update},
+        message::{
+            Call, ChannelId, Departure, HERALDED, INQUIRY, Progress, TOTAL_LIMIT, ToMember,
+            TooLarge, Update,
+        },
     },
     operation::Direction,
 };
 
 type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
+
+/// Messages to deliver, each with its audience.
+pub(super) type Outbox = Vec<(Vec<usize>, ToMember)>;
 
 pub(super) struct ChannelView {
     pub id: ChannelId,
@@ -26,6 +32,8 @@ pub(super) struct ChannelView {
     members: Vec<usize>,
     pub views: MemberViews,
     present: usize,
+    /// The fewest collectives of a departure that all have heard of, and whether all were drained.
+    heralded: (u64, bool),
     /// For each member that is behind, how long it has stood still.
     stalled: HashMap<usize, Duration>,
     gatherings: BTreeMap<u64, Gathering>,
@@ -59,6 +67,7 @@ impl ChannelView {
             name,
             members,
             present: views.len(),
+            heralded: (u64::MAX, true),
             views,
             stalled: HashMap::new(),
             gatherings: BTreeMap::new(),
@@ -68,18 +77,11 @@ impl ChannelView {
         }
     }
 
-    pub fn holds(&self, rank: usize) -> bool {
-        self.views.get(&rank).is_some_and(|view| !view.left)
-    }
-
     /// Of those that have left, a message concerns only one that may still wait for a teardown.
     pub fn audience(&self, message: &ToMember) -> Vec<usize> {
-        let concerns = |&member: &usize| match *message {
-            ToMember::Failed(..) => true,
-            ToMember::Left { rank, .. } => member == rank || self.holds(member),
-            _ => self.holds(member),
-        };
-        self.members.iter().copied().filter(concerns).collect()
+        let is_failure = matches!(message, ToMember::Failed(..));
+        let concerned = self.views.iter().filter(|(_, it)| is_failure || !it.left);
+        concerned.map(|(&rank, _)| rank).collect()
     }
 
     /// The members that have yet to match an operation, even one of a member that has left.
@@ -103,25 +105,66 @@ impl ChannelView {
         self.present == 0
     }
 
-    pub fn remove(&mut self, rank: usize) {
-        if let Some(view) = self.views.get_mut(&rank).filter(|view| !view.left) {
-            view.left = true;
-            self.present -= 1;
+    /// A rank that says goodbye without having left the channel never opened it.
+    pub fn write_off(&mut self, rank: usize, outbox: &mut Outbox) {
+        let departure = Departure {
+            progress: Progress::default(),
+            drained: true,
+            cause: None,
+        };
+        self.depart(rank, departure, outbox);
+    }
+
+    fn depart(&mut self, rank: usize, departure: Departure, outbox: &mut Outbox) {
+        let Some(view) = self.views.get_mut(&rank).filter(|view| !view.left) else {
+            return;
+        };
+        (view.left, view.progress) = (true, departure.progress.clone());
+        self.present -= 1;
+        let (fewest, were_drained) = self.heralded;
+        self.heralded = (
+            fewest.min(departure.progress.collectives),
+            were_drained && departure.drained,
+        );
+        let channel = self.id;
+        let news = ToMember::Left {
+            channel,
+            rank,
+            departure,
+        };
+        let is_early = self.members.len() - self.present <= HERALDED;
+        let mut audience = if is_early || self.heralded != (fewest, were_drained) {
+            self.audience(&news)
+        } else {
+            view.late_news = Some(news.clone());
+            let partners = Vec::from_iter(view.partners.iter().copied());
+            partners
+                .into_iter()
+                .filter(|it| !self.views[it].left)
+                .collect()
+        };
+        audience.push(rank);
+        outbox.push((audience, news));
+    }
+
+    /// A member that has transfers with another must hear when that one leaves, or has left.
+    fn note_partners(&mut self, rank: usize, progress: &Progress, outbox: &mut Outbox) {
+        for peer in progress.transfers.keys() {
+            if let Some(view) = self.views.get_mut(peer)
+                && view.partners.insert(rank)
+            {
+                outbox.extend(view.late_news.clone().map(|news| (vec![rank], news)));
+            }
         }
     }
 
     /// Takes a member's news, and gives what all members must then be told.
-    pub fn handle(&mut self, rank: usize, update: Update) -> Option<ToMember> {
+    pub fn handle(&mut self, rank: usize, update: Update, outbox: &mut Outbox) -> Option<ToMember> {
         let view = self.views.get_mut(&rank)?;
         match update {
             Update::Leave(departure) => {
-                view.progress = departure.progress.clone();
-                self.remove(rank);
-                Some(ToMember::Left {
-                    channel: self.id,
-                    rank,
-                    departure,
-                })
+                self.depart(rank, departure, outbox);
+                None
             }
             Update::Rename(name) => {
                 self.name = name;
@@ -150,8 +193,9 @@ impl ChannelView {
             } => self.pair(rank, peer, direction, index, call),
             Update::Progress(progress) => {
                 if view.progress != progress {
-                    view.progress = progress;
+                    view.progress = progress.clone();
                     self.stalled.remove(&rank);
+                    self.note_partners(rank, &progress, outbox);
                 }
                 None
             }

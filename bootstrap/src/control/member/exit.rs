@@ -1,10 +1,13 @@
 //! What a process that exits owes to its jobs: the teardowns that it has put off, and a goodbye.
 
-use std::sync::{Arc, Once, Weak};
+use std::{
+    sync::{Arc, Once, Weak},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
-use super::{FAREWELL, Member};
+use super::{FAREWELL, Member, state::State};
 use crate::{
     control::{
         Failure,
@@ -14,16 +17,37 @@ use crate::{
     process::{self, Ending},
 };
 
+/// How long a rank 0 that exits with an error waits for the others to leave by themselves.
+const FAILED_HUB_LINGER: Duration = Duration::from_secs(1);
+
 static MEMBERS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
 
 impl Member {
     /// Has this rank say goodbye if the process exits without dropping its job.
     pub fn leave_at_exit(self: &Arc<Self>) {
         static TASK: Once = Once::new();
-        TASK.call_once(|| process::at_exit(leave_jobs));
+        TASK.call_once(|| process::at_exit_with_status(leave_jobs));
         let mut members = MEMBERS.lock();
         members.retain(|member| member.strong_count() > 0);
         members.push(Arc::downgrade(self));
+    }
+
+    /// A process that succeeds stays for as long as a healthy job needs it: rank 0 until all have
+    /// left, and another rank until its goodbye has come through.
+    fn see_out(&self, status: i32) {
+        let is_needed = |state: &mut State| !state.finished && state.failure.is_none();
+        let mut state = self.state();
+        if status == 0 {
+            self.changed.wait_while(&mut state, is_needed);
+        } else if self.rank == 0 {
+            (self.changed).wait_while_for(&mut state, is_needed, FAILED_HUB_LINGER);
+        }
+        let abandons_job = self.rank == 0 && is_needed(&mut state);
+        drop(state);
+        if abandons_job {
+            self.give_up(exited_with(0, status));
+        }
+        self.leave(FAREWELL);
     }
 }
 
@@ -51,8 +75,16 @@ fn deferred() -> impl Iterator<Item = (Arc<Member>, Arc<ChannelState>)> {
     channels().filter(|(_, channel)| channel.lock().closing.teardown.is_some())
 }
 
-fn leave_jobs() {
-    members().iter().for_each(|member| member.leave(FAREWELL));
+fn leave_jobs(status: i32) -> Ending {
+    // All goodbyes come first, since two processes may each be rank 0 of a job with the other.
+    let members = members();
+    members.iter().for_each(|it| it.leave(Duration::ZERO));
+    members.iter().for_each(|it| it.see_out(status));
+    Ending::Clean
+}
+
+fn exited_with(rank: usize, status: i32) -> Failure {
+    Failure::rank(rank, format!("left early, and exited with status {status}"))
 }
 
 fn wind_up(status: i32) -> Ending {
@@ -65,8 +97,7 @@ fn wind_up(status: i32) -> Ending {
 
 fn fail_jobs(status: i32) -> Ending {
     for (member, channel) in deferred() {
-        let reason = format!("left early, and exited with status {status}");
-        member.give_up(Failure::rank(channel.own_rank, reason));
+        member.give_up(exited_with(channel.own_rank, status));
     }
     Ending::Unfinished
 }

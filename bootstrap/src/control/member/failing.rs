@@ -6,10 +6,10 @@ use std::{
 };
 
 use super::Member;
-use crate::{
-    Error,
-    control::{ChannelId, Failure, Waiter, channel::ChannelState, message::JOB_CHANNEL},
-    process,
+use crate::control::{
+    ChannelId, Failure, Waiter,
+    channel::ChannelState,
+    message::{HERALDED, JOB_CHANNEL},
 };
 
 /// A rank that gives up this long after dropping a failed channel has a reason of its own.
@@ -40,11 +40,11 @@ impl Member {
 
     /// Fails every channel, on all ranks. Some come with the chain by which they are held up.
     pub fn fail_job(&self, failure: Failure, chains: &[(ChannelId, Vec<Waiter>)]) {
-        let failure = self
-            .state()
-            .failure
-            .get_or_insert(failure.began_on(JOB_CHANNEL))
-            .clone();
+        let mut state = self.state();
+        state.was_heard &= state.failure.is_some();
+        let failure = failure.began_on(JOB_CHANNEL);
+        let failure = state.failure.get_or_insert(failure).clone();
+        drop(state);
         for channel in self.channels() {
             channel.lock().reported.failure = true;
             let mut failure = failure.clone();
@@ -96,21 +96,17 @@ impl Member {
         state.failed_at = Some(Instant::now());
         state.recovered_for = Duration::ZERO;
         state.suspects.extend(failure.suspects());
-        let witnesses = channel.members.iter().filter(|&&rank| {
-            Some(rank) != failure.culprit()
-                && !state.gone.contains(&rank)
-                && !locked.counts.departed.contains_key(&rank)
-        });
-        let speaker = channel.attached && witnesses.min() == Some(&self.rank);
         // Before any thread can see the failure, so that an exit waits for the message.
         if first && announce {
+            let (departed, culprit) = (&locked.counts.departed, failure.culprit());
+            let is_witness =
+                |rank: &&usize| Some(**rank) != culprit && !departed.contains_key(rank);
+            let lowest = channel.members.iter().filter(is_witness).min();
+            // A rank that has not heard of every departure cannot tell who else is there to speak.
+            let is_speaker = lowest == Some(&self.rank) || departed.len() >= HERALDED;
             // A launcher may end this process before the user's code has seen the error.
-            let (rank, channel, error) =
-                (self.rank, locked.name.clone(), Error::from(failure.clone()));
-            process::report(rank, speaker.then(|| error.to_string()), move || {
-                tracing::error!(rank, channel, culprit = error.culprit(), "{error}");
-                tracing::enabled!(tracing::Level::ERROR)
-            });
+            let (name, error) = (locked.name.clone(), failure.clone().into());
+            (self.outside).announce(self.rank, name, error, channel.attached && is_speaker);
         }
         channel.failure.get_or_init(|| failure.clone());
         locked.gpu.as_ref().inspect(|gpu| gpu.monitor.unpark());

@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use super::Member;
+use super::{Member, state::State};
 use crate::control::{
     channel::ChannelState,
     message::{Departure, JOB_CHANNEL},
 };
 
 /// How long a rank that leaves waits to be heard.
-pub(crate) const FAREWELL: Duration = Duration::from_secs(5);
+pub(crate) const FAREWELL: Duration = Duration::from_secs(2);
 
 impl Member {
     /// Announces that this rank issues nothing more on a channel.
     pub fn close(&self, channel: &ChannelState, drained: bool) {
-        let cause = self.state().cause.clone();
+        let mut state = self.state();
+        state.has_dropped_job |= channel.id == JOB_CHANNEL;
+        let cause = state.cause.clone();
         let mut locked = channel.lock();
         let progress = locked.counts.progress();
         locked.closing.departure.get_or_insert(Departure {
@@ -53,7 +55,8 @@ impl Member {
         let mut state = self.state();
         state.leaving.get_or_insert(Duration::ZERO);
         self.wake();
+        let is_unheard = |state: &mut State| !state.finished && !state.was_heard;
         self.changed
-            .wait_while_for(&mut state, |state| !state.finished, patience);
+            .wait_while_for(&mut state, is_unheard, patience);
     }
 }

@@ -1,5 +1,5 @@
 //! One rank's side of the control plane. Each file uses only those before it in this order:
-//! `state`, `failing`, `leaving`, `receive`, `report`, `watchdog`, `exit`.
+//! `state`, `failing`, `leaving`, `receive`, `report`, `surviving`, `watchdog`, `exit`.
 
 mod exit;
 mod failing;
@@ -7,7 +7,9 @@ mod leaving;
 mod receive;
 mod report;
 mod state;
+mod surviving;
 mod watchdog;
 
 pub(super) use leaving::FAREWELL;
 pub(crate) use state::Member;
+pub(super) use state::Outside;

@@ -2,13 +2,10 @@
 
 use std::{mem, time::Duration};
 
-use super::{
-    Member,
-    state::{Releases, ReportedOfJob},
-};
+use super::{Member, state::Releases};
 use crate::control::{
     Failure,
-    channel::{ChannelState, Reported},
+    channel::ChannelState,
     message::{ToHub, Update},
 };
 
@@ -27,10 +24,10 @@ impl Member {
             out.push(ToHub::Fail(failure.clone()));
         }
         // Asked first, since the failures that the monitor adds must precede the acknowledgement.
-        let is_untold = state.channels.iter().any(|it| it.is_untold(&it.lock()));
+        let is_untold = state.is_untold();
         // The hub takes progress that follows an acknowledgement for work that follows the failure.
         let with_progress =
-            with_progress || state.reported.acknowledged != Some(state.releases.failures_heard);
+            with_progress || state.reported.acknowledged != state.releases.failures_heard;
         // The latest first, so that a departure precedes a later exchange of the job's.
         for channel in state
             .channels
@@ -45,26 +42,16 @@ impl Member {
             asked,
             granted,
         } = state.releases;
-        if !is_untold && state.reported.acknowledged.replace(failures_heard) != Some(failures_heard)
+        if !is_untold
+            && mem::replace(&mut state.reported.acknowledged, failures_heard) != failures_heard
         {
             out.push(ToHub::Acknowledge(failures_heard));
         }
         if asked > granted && mem::replace(&mut state.reported.request, asked) != asked {
             out.push(ToHub::AskRelease(asked));
         }
-        if let Some(port) = state.regrouping
-            && !mem::replace(&mut state.reported.regrouping, true)
-        {
-            let suspects = state.suspects.iter().copied().collect();
-            let excluded = state.excluded.iter().copied().collect();
-            out.push(ToHub::Regroup {
-                port,
-                suspects,
-                excluded,
-            });
-        }
         let at_fault = state.cause.as_ref().and_then(Failure::culprit) == Some(self.rank);
-        let lingers = at_fault && state.gone.len() + 1 < self.size;
+        let lingers = at_fault && self.size > 1;
         if state
             .leaving
             .is_some_and(|time| !lingers || time >= CULPRIT_LINGER)
@@ -84,22 +71,5 @@ impl Member {
         state.releases.asked += 1;
         self.wake();
         state.releases.asked
-    }
-
-    /// Offers `port` for a new job of the survivors.
-    pub fn ask_to_regroup(&self, port: u16) {
-        let mut state = self.state();
-        (state.regrouping, state.regrouped, state.reported.regrouping) = (Some(port), None, false);
-        self.wake();
-    }
-
-    /// Turns to a new hub, which has heard nothing yet.
-    pub fn follow(&self, hub: usize) {
-        let mut state = self.state();
-        (state.hub, state.reported) = (hub, ReportedOfJob::default());
-        state.releases.failures_heard = 0;
-        for channel in &state.channels {
-            channel.lock().reported = Reported::default();
-        }
     }
 }

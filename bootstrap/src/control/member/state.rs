@@ -11,11 +11,24 @@ use std::{
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::control::{
-    Failure,
-    channel::ChannelState,
-    message::{ChannelId, ToMember},
+use crate::{
+    Error,
+    control::{
+        Failure,
+        channel::ChannelState,
+        message::{ChannelId, ToMember},
+    },
+    recovery::Verdict,
 };
+
+/// All that a member does outside its own state.
+pub(crate) trait Outside: Send + Sync {
+    /// Makes the control loop look for news.
+    fn wake(&self);
+
+    /// Shows the user a failure. Of the ranks that share it, only the speaker prints it.
+    fn announce(&self, rank: usize, channel: String, error: Error, is_speaker: bool);
+}
 
 pub(crate) struct Member {
     /// Tells this job from the others of the process.
@@ -23,7 +36,7 @@ pub(crate) struct Member {
     pub rank: usize,
     pub size: usize,
     pub timeout: Duration,
-    pub waker: mio::Waker,
+    pub(super) outside: Box<dyn Outside>,
     pub changed: Condvar,
     state: Mutex<State>,
 }
@@ -33,9 +46,6 @@ pub(crate) struct State {
     pub channels: Vec<Arc<ChannelState>>,
     /// News of channels that other members opened sooner than this rank.
     pub early: HashMap<ChannelId, Vec<ToMember>>,
-    pub gone: BTreeSet<usize>,
-    /// The hub's rank.
-    pub hub: usize,
     /// What has failed the whole job.
     pub failure: Option<Failure>,
     /// The failure to which this rank may be reacting, should it give up.
@@ -47,47 +57,58 @@ pub(crate) struct State {
     pub suspects: BTreeSet<usize>,
     /// The waits that this rank's threads are in, the longest first.
     pub waits: Vec<&'static str>,
-    /// The port offered in a pending call of `survivors`.
-    pub regrouping: Option<u16>,
-    pub regrouped: Option<(Vec<usize>, u16)>,
-    pub excluded: BTreeSet<usize>,
+    /// The port offered in a pending call of `survivors`, and the answer to that call.
+    pub offered_port: Option<u16>,
+    pub verdict: Option<Verdict>,
+    /// The program can no longer call `survivors`.
+    pub has_dropped_job: bool,
     /// The time since this rank began to leave.
     pub leaving: Option<Duration>,
+    /// The hub has answered the goodbye.
+    pub got_farewell: bool,
+    /// Besides that, all that this rank had to say has been sent.
+    pub was_heard: bool,
     /// The control loop has ended.
     pub finished: bool,
     pub releases: Releases,
     pub reported: ReportedOfJob,
 }
 
+impl State {
+    /// Whether a failure may hold GPU work of which the program has not been told.
+    pub fn is_untold(&self) -> bool {
+        self.channels.iter().any(|channel| channel.is_untold())
+    }
+}
+
 /// This rank's side of the agreement to release held GPU work.
 #[derive(Default)]
 pub(crate) struct Releases {
-    /// How many failures the current hub has sent.
+    /// How many failures the hub has sent.
     pub failures_heard: u64,
     /// The numbers of the last request, and of the last one that the hub has granted.
     pub asked: u64,
     pub granted: u64,
 }
 
-/// What the current hub has heard.
+/// What the hub has heard.
 #[derive(Default)]
 pub(crate) struct ReportedOfJob {
     pub failure: bool,
-    pub regrouping: bool,
-    pub acknowledged: Option<u64>,
+    pub acknowledged: u64,
     pub request: u64,
     pub goodbye: bool,
 }
 
 impl Member {
-    pub fn new(rank: usize, size: usize, timeout: Duration, waker: mio::Waker) -> Self {
+    pub fn new(rank: usize, size: usize, timeout: Duration, outside: Box<dyn Outside>) -> Self {
         static JOBS: AtomicU64 = AtomicU64::new(0);
         Self {
             id: JOBS.fetch_add(1, Ordering::Relaxed),
             rank,
             size,
             timeout,
-            waker,
+            outside,
             changed: Condvar::new(),
             state: Mutex::default(),
         }
@@ -104,7 +125,6 @@ impl Member {
 
     /// Makes the control loop look for news.
     pub fn wake(&self) {
-        // Should it fail, the next tick does the same.
-        let _ = self.waker.wake();
+        self.outside.wake();
     }
 }

@@ -87,9 +87,8 @@ impl Member {
     }
 
     fn unexplained(&self, channel: &ChannelState, what: &str, after: Duration) -> Failure {
-        let hub = self.state().hub;
-        let (behind, verdict) = match channel.attached && hub != self.rank {
-            true => (vec![hub], format!("no answer from rank {hub}")),
+        let (behind, verdict) = match channel.attached && self.rank != 0 {
+            true => (vec![0], "no answer from rank 0".into()),
             false => (Vec::new(), "nothing is known of the other ranks".into()),
         };
         let history: Vec<_> = channel
@@ -122,6 +121,7 @@ impl Member {
             self.watch_stuck_work(&channel, elapsed);
         }
         let mut state = self.state();
+        state.leaving = state.leaving.map(|time| time + elapsed);
         if state
             .channels
             .iter()

@@ -1,37 +1,10 @@
-//! The first meeting of the ranks, at rank 0.
+//! The first meeting of the ranks, at rank 0. Each side returns when all ranks have arrived.
 
 mod client;
-mod peers;
+mod guests;
+mod participant;
 mod server;
 
-use std::net::TcpListener;
-
-pub(super) use peers::Sockets;
-pub(crate) use peers::{Joined, Participant};
-
-use crate::{
-    Result,
-    net::{Credentials, Endpoint, Scope},
-};
-
-/// A rank's side of the rendezvous.
-pub(crate) enum Side {
-    /// For rank 0, with the address that the others were given.
-    Server(TcpListener, String),
-    /// For the others: places where rank 0 may listen, and who must be able to reach them.
-    Client(Vec<Endpoint>, Scope),
-}
-
-/// Returns when all ranks have arrived.
-pub(crate) fn rendezvous(
-    participant: Participant,
-    side: Side,
-    credentials: &Credentials,
-) -> Result<Joined> {
-    match side {
-        Side::Server(socket, address) => server::serve(participant, socket, address, credentials),
-        Side::Client(endpoints, scope) => {
-            client::connect(participant, &endpoints, scope, credentials)
-        }
-    }
-}
+pub(crate) use client::{challenge, connect};
+pub(crate) use participant::{Age, Participant};
+pub(crate) use server::serve;

@@ -1,14 +1,23 @@
 //! Ways to start ranks.
 
+mod cluster;
 mod namespace;
 mod program;
+mod tap;
 mod threads;
 
-use std::fmt::{Debug, Display};
+use std::{
+    fmt::{Debug, Display},
+    net::TcpListener,
+    sync::atomic::{AtomicU16, Ordering::Relaxed},
+    thread,
+};
 
+pub use cluster::Switch;
 use gpucomm_bootstrap::{Error, Job, Result, backend::Channel, backend::Operation};
 pub use namespace::Host;
 pub use program::{Outcome, Program, Running};
+pub use tap::Tap;
 pub use threads::{PATIENT, on_ranks, on_ranks_with};
 
 pub const ALL_REDUCE: Operation = Operation {
@@ -23,6 +32,37 @@ pub const ALL_REDUCE: Operation = Operation {
 pub fn sum(job: &Job) -> usize {
     let values = job.all_gather(&[job.rank() as u8 + 1]).unwrap();
     values.iter().map(|value| usize::from(value[0])).sum()
+}
+
+/// Runs the cases of a test at the same time, since they mostly wait.
+pub fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
+    thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| run(case));
+        }
+    });
+}
+
+/// A free port below those that the system hands out, and that no other test here is given.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 99) as u16 * 100;
+    let mut ports = std::iter::repeat_with(|| first + NEXT.fetch_add(1, Relaxed));
+    ports
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
+}
+
+/// The variables of a pod, for a rank 0 at `host:port`.
+pub fn plain_variables(rank: usize, size: usize, root: &str) -> [(&'static str, String); 5] {
+    let (host, port) = root.rsplit_once(':').unwrap();
+    [
+        ("RANK", rank.to_string()),
+        ("WORLD_SIZE", size.to_string()),
+        ("MASTER_ADDR", host.into()),
+        ("MASTER_PORT", port.into()),
+        ("GPUCOMM_TIMEOUT", PATIENT.as_secs().to_string()),
+    ]
 }
 
 /// Waits as for a GPU that never finishes.
@@ -46,7 +86,7 @@ pub fn assert_blames<T: Debug>(result: Result<T>, rank: usize, words: &str) {
     assert_contains(&error, words);
 }
 
-/// What every launcher must support: right places, a second job, and a hub that changes hands.
+/// What every launcher must support: right places, a second job, and survivors without rank 0.
 pub fn tour() {
     let job = Job::from_env().unwrap();
     let second = Job::from_env().unwrap();

@@ -4,8 +4,9 @@ use std::{
     env,
     ffi::OsString,
     fs::File,
-    io::{Read, Seek},
+    os::unix::fs::FileExt,
     process::{self, Child, Command, ExitStatus, Stdio},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -54,15 +55,21 @@ impl Program {
 
     /// Runs ranks with no help from a launcher: nothing ends them when one fails.
     pub fn run(&self, size: usize, variables: &[(&str, &str)]) -> Vec<Outcome> {
-        let launch = LocalLaunch::new(size).unwrap();
+        let ranks = self.start(size, variables);
+        ranks.into_iter().map(Running::finish).collect()
+    }
+
+    pub fn start(&self, size: usize, variables: &[(&str, &str)]) -> Vec<Running> {
+        let launch = Arc::new(LocalLaunch::new(size).unwrap());
         let start = |rank| {
             let mut command = self.command();
             command.env("GPUCOMM_TIMEOUT", PATIENT.as_secs().to_string());
             launch.configure(rank, command.envs(variables.iter().copied()));
-            Running::start(&mut command)
+            let mut running = Running::start(&mut command);
+            running._launch = Some(Arc::clone(&launch));
+            running
         };
-        let ranks: Vec<_> = (0..size).map(start).collect();
-        ranks.into_iter().map(Running::finish).collect()
+        (0..size).map(start).collect()
     }
 }
 
@@ -70,11 +77,16 @@ impl Program {
 pub struct Running {
     child: Child,
     output: File,
+    _launch: Option<Arc<LocalLaunch>>,
 }
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let output = tempfile::tempfile().unwrap();
+        if !command.get_envs().any(|(name, _)| name == "HOME") {
+            // Ranks may make a secret there.
+            command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
+        }
         command.stdin(Stdio::null());
         command
             .stdout(output.try_clone().unwrap())
@@ -82,19 +94,40 @@ impl Running {
         let child = command
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-        Self { child, output }
+        Self {
+            child,
+            output,
+            _launch: None,
+        }
+    }
+
+    pub fn signal(&self, signal: i32) {
+        // SAFETY: sending a signal has no preconditions.
+        unsafe { libc::kill(self.child.id() as i32, signal) };
+    }
+
+    pub fn await_output(&self, text: &str) {
+        let started = Instant::now();
+        while !self.output().contains(text) && started.elapsed() < 2 * PATIENT {
+            thread::sleep(Duration::from_millis(10));
+        }
+        assert_contains(self.output(), text);
+    }
+
+    fn output(&self) -> String {
+        let mut bytes = vec![0; self.output.metadata().unwrap().len() as usize];
+        self.output.read_exact_at(&mut bytes, 0).unwrap();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     pub fn finish(mut self) -> Outcome {
         let deadline = Instant::now() + Duration::from_secs(90);
-        let mut status = None;
+        let mut status = self.child.try_wait().unwrap();
         while status.is_none() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
             status = self.child.try_wait().unwrap();
         }
-        let mut output = String::new();
-        self.output.rewind().unwrap();
-        self.output.read_to_string(&mut output).unwrap();
+        let output = self.output();
         Outcome {
             status: status.unwrap_or_else(|| panic!("it hangs:\n{output}")),
             output,

@@ -23,6 +23,7 @@ pub fn on_ranks_with(
         for rank in 0..size {
             let builder = Job::builder()
                 .rank(rank, size)
+                .token("secret")
                 .timeout(PATIENT)
                 .checked(false);
             let builder = match listener.take() {

@@ -5,15 +5,16 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_bytes::ByteBuf;
 
-use super::{
-    Failure,
-    hub::Hub,
-    message::{
-        Call, Departure, Progress, Record, Step, ToHub, ToMember, TooLarge, Traffic, Update,
-    },
-};
 use crate::{
-    net::{Frame, Hello},
+    control::{
+        Failure,
+        hub::Hub,
+        message::{
+            Call, Departure, Message, Progress, Record, Step, ToHub, ToMember, TooLarge, Traffic,
+            Update,
+        },
+    },
+    net::Frame,
     operation::Direction,
 };
 
@@ -114,13 +115,8 @@ fn message(random: &mut Rng) -> ToHub {
     match random.u8(..60) {
         0 => ToHub::Goodbye,
         1 => ToHub::Fail(Failure::rank(rank(random), "failed")),
-        2 | 3 => ToHub::Regroup {
-            port: random.u16(..),
-            suspects: ranks(random),
-            excluded: ranks(random),
-        },
-        4 => ToHub::Acknowledge(random.u64(..3)),
-        5 => ToHub::AskRelease(random.u64(..3)),
+        2 | 3 => ToHub::Acknowledge(random.u64(..3)),
+        4 | 5 => ToHub::AskRelease(random.u64(..3)),
         6..14 => {
             let members = random.bool().then(|| ranks(random));
             ToHub::Open {
@@ -128,7 +124,6 @@ fn message(random: &mut Rng) -> ToHub {
                 kind: "test".into(),
                 name: "test".into(),
                 members,
-                departed: Vec::new(),
             }
         }
         _ => ToHub::About(channel, update(random)),
@@ -166,7 +161,7 @@ fn damaged_messages_are_refused_or_stay_within_their_frame() {
         let lengths = [
             Frame::decode::<ToHub>(&bytes, LIMIT).map(|found| found.map(|(_, length)| length)),
             Frame::decode::<ToMember>(&bytes, LIMIT).map(|found| found.map(|(_, length)| length)),
-            Frame::decode::<Hello>(&bytes, LIMIT).map(|found| found.map(|(_, length)| length)),
+            Frame::decode::<Message>(&bytes, LIMIT).map(|found| found.map(|(_, length)| length)),
         ];
         refused += usize::from(lengths[0].is_err());
         assert!(
@@ -194,7 +189,7 @@ fn no_sequence_of_messages_breaks_the_hub_or_fails_the_job_twice() {
     let mut gathered = 0;
     for seed in 0..2000 {
         let random = &mut Rng::with_seed(seed);
-        let mut hub = Hub::new(SIZE, (0..SIZE).collect(), Duration::from_secs(1));
+        let mut hub = Hub::new(SIZE, Duration::from_secs(1));
         for _ in 0..100 {
             match random.u8(..100) {
                 0 => hub.lose(rank(random), "died"),

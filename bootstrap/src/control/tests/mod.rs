@@ -1,0 +1,8 @@
+//! Tests of the control plane from the inside.
+
+mod admission;
+mod departures;
+mod messages;
+mod network;
+mod seeds;
+mod world;
