@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use gpucomm_testing::launch::{Backend, Launch, note};
 
-/// Each rank costs the launcher two descriptors and three threads.
+/// Each rank costs the launcher two descriptors and a thread.
 const MAX_RANKS: usize = 4096;
 
 /// Start the ranks of a job on this machine
@@ -22,7 +22,8 @@ Examples:
   gpucomm run -n 4 --simulate -- ./train             four ranks and no GPU
   gpucomm run --simulate -- mpirun -np 2 ./train     around another launcher
 
-Exit status: that of the first rank to fail (128 + N for signal N), or 2 if the job cannot start.")]
+Exit status: that of the first rank to fail (128 + N for signal N), 1 if output cannot be written,
+or 2 if the job cannot start.")]
 pub(crate) struct Args {
     /// Number of ranks. Without it, COMMAND runs once in the chosen environment
     #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
@@ -52,7 +53,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     grace: Option<Duration>,
 
-    /// Let the other ranks finish when one fails; succeed if any rank does
+    /// Let the other ranks finish when one fails; succeed if they recover, and all succeed
     #[arg(long, requires = "ranks")]
     keep_going: bool,
 

@@ -22,6 +22,13 @@ const OTHER_NAMES: [&str; 5] = [
     "libgdrapi.so.2",
 ];
 
+/// The system's temporary folder. An empty `TMPDIR` counts as unset, as it does for `mktemp`.
+#[doc(hidden)]
+pub fn temp_dir() -> PathBuf {
+    let folder = Some(env::temp_dir()).filter(|folder| !folder.as_os_str().is_empty());
+    folder.unwrap_or_else(|| "/tmp".into())
+}
+
 /// The stand-ins could not be unpacked.
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -44,7 +51,7 @@ pub struct Simulator {
 impl Simulator {
     /// Unpacks the libraries under the system's temporary folder.
     pub fn install() -> Result<Self, Error> {
-        let folder = env::temp_dir();
+        let folder = temp_dir();
         Self::unpack(&folder).map_err(|cause| Error { folder, cause })
     }
 

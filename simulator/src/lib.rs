@@ -22,7 +22,7 @@
 
 mod install;
 
-pub use install::{Error, Simulator};
+pub use install::{Error, Simulator, temp_dir};
 
 /// What to tell the user, on standard error, before running anything on the simulator.
 pub const NOTICE: &str = "running on the SIMULATOR: CUDA, NCCL, NVSHMEM and GDRCopy are CPU \

@@ -29,12 +29,13 @@ fn survivors_get_time_to_report_a_failure() {
 }
 
 #[test]
-fn keep_going_lets_survivors_finish() {
+fn keep_going_lets_the_others_finish_and_fails_if_nothing_has_recovered() {
     let script = "[ $GPUCOMM_RANK = 1 ] && exit 3; sleep 0.3; echo done";
     let (code, lines, errors) = finish(&mut run("-n 2 --grace 0 --keep-going", script));
-    assert_eq!((code, lines), (0, vec!["done".to_owned()]));
+    assert_eq!((code, lines), (3, vec!["done".to_owned()]));
     assert!(errors.contains("rank 1 exited with status 3"), "{errors}");
     assert_eq!(finish(&mut run("-n 2 --keep-going", "exit 3")).0, 3);
+    assert_eq!(finish(&mut run("-n 2 --keep-going", "true")).0, 0);
 }
 
 #[test]

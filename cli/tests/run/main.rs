@@ -166,3 +166,23 @@ fn the_simulator_is_announced_and_never_a_fallback() {
     assert!(errors.contains(gpucomm_simulator::NOTICE));
     assert_eq!(finish(&mut run("-n 1", script)).1, ["no 0"]);
 }
+
+#[test]
+fn an_empty_tmpdir_counts_as_unset() {
+    let folder = TempDir::new().unwrap();
+    let mut command = run("-n 1 --simulate --keep-going", "ls -A; echo ran");
+    let (code, lines, _) = finish(command.env("TMPDIR", "").current_dir(&folder));
+    assert_eq!((code, lines), (0, vec!["ran".to_owned()]));
+}
+
+#[test]
+fn the_launcher_raises_its_limit_on_descriptors_or_else_names_it() {
+    let under = |limit| {
+        let script = format!("ulimit {limit} 64; '{GPUCOMM}' run -n 100 echo started");
+        finish(&mut run("", &script))
+    };
+    assert_eq!(under("-Sn").1, ["started"; 100]);
+    let (code, lines, errors) = under("-n");
+    assert_eq!((code, lines.len()), (2, 0));
+    assert!(errors.contains("the hard limit is 64"), "{errors}");
+}

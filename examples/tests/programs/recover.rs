@@ -1,6 +1,6 @@
 //! The ranks that survive a loss carry on.
 
-use crate::simulate;
+use crate::{run::simulate_command, simulate};
 
 #[test]
 fn survivors_shrink_where_that_works_and_use_a_new_id_where_not() {
@@ -26,4 +26,12 @@ fn survivors_connect_anew_when_one_of_them_cannot_shrink() {
     let run = simulate("-n 3 --keep-going", &format!("{fault} recover 2 idle"));
     run.printed(&["Rank 0 of 2: sum = 3", "PASSED"]);
     assert!(run.stderr.contains("by_shrinking=false"), "{run:?}");
+}
+
+#[test]
+fn a_survivor_that_fails_after_the_recovery_fails_the_run() {
+    let script = "recover 0 && [ $GPUCOMM_RANK != 2 ] || exit 5";
+    let run = simulate_command("-n 3 --keep-going", ["sh", "-c", script]);
+    assert!(run.stdout.contains("PASSED"), "{run:?}");
+    assert_eq!(run.code, Some(5), "{run:?}");
 }

@@ -14,12 +14,17 @@ pub struct Run {
 /// Runs `line`, which is `[NAME=VALUE]... PROGRAM [ARGUMENT]...`, under `gpucomm run --simulate`
 /// with `options`. The programs of this workspace come first on the path.
 pub fn simulate(options: &str, line: &str) -> Run {
+    simulate_command(options, line.split_whitespace())
+}
+
+/// The same, for words that may hold spaces.
+pub fn simulate_command<'a>(options: &str, words: impl IntoIterator<Item = &'a str>) -> Run {
     let folder = Path::new(crate::A_PROGRAM).parent().unwrap();
     let output = Command::new(folder.join("gpucomm"))
         .args(["run", "--simulate", "--timeout", "400"])
         .args(options.split_whitespace())
         .args(["--", "env"])
-        .args(line.split_whitespace())
+        .args(words)
         .env(
             "PATH",
             format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()),

@@ -8,6 +8,7 @@ mod orphans;
 mod outcome;
 mod relay;
 mod share_gpu;
+mod sink;
 mod supervise;
 
 use std::ffi::{OsStr, OsString};
@@ -16,16 +17,18 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpucomm_bootstrap::LocalLaunch;
-use gpucomm_simulator::Simulator;
+use gpucomm_simulator::{Simulator, temp_dir};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tempfile::NamedTempFile;
 
 use orphans::Orphans;
 pub use outcome::{Exit, Failure, Outcome};
-pub use relay::note;
-use relay::{Relay, Stream};
+use relay::{Pipe, Relay};
 use share_gpu::SharedGpu;
+pub use sink::note;
+use sink::{Sink, Source, Stream};
 pub use supervise::Limits;
 use supervise::{Role, Supervisor};
 
@@ -117,29 +120,49 @@ impl Launch {
             orphans.spare_present_children();
         }
 
-        let mut relay = Relay::new(self.capture);
-        let result = self.supervise(supervisor, &platform, &mut relay, orphans.as_ref());
+        // Rebound, so that it is dropped before the platform.
+        let mut supervisor = supervisor;
+        let record = self.limits.keep_going.then(new_record).transpose()?;
+        let mut rendezvous = self.ranks.map(LocalLaunch::new).transpose()?;
+        if let (Some(rendezvous), Some(record)) = (&mut rendezvous, &record) {
+            rendezvous.record = Some(record.path().into());
+        }
+        // Each thread would slow every later fork, so the threads start after all processes.
+        let pipes = self.start(&mut supervisor, &platform, rendezvous.as_ref())?;
+        let has_company = self.capture || self.tag || self.ranks > Some(1);
+        let relay = Relay::start(pipes, Sink::new(self.capture), has_company);
+        let relay = relay.context("cannot pass on the output")?;
+        let survivors = || rendezvous.as_ref()?.survivors();
+        let result = supervisor.wait(self.limits, orphans.as_ref(), survivors);
         if let Some(orphans) = &orphans {
             orphans.end();
         }
-        let output = relay.finish();
+        let mut sink = relay.finish();
 
-        let mut outcome = Outcome { output, ..result? };
-        if let (Some(Failure::Process { .. }), Platform::NoGpu) = (&outcome.failure, &platform) {
-            outcome
+        let mut outcome = result.context("cannot watch the processes")?;
+        match (sink.failure.take(), &outcome.failure, &platform) {
+            (Some(failure), None, _) => outcome.failure = Some(failure),
+            (Some(failure), ..) => outcome.notes.insert(0, failure.to_string()),
+            (None, Some(Failure::Process { .. }), Platform::NoGpu) => outcome
                 .notes
-                .push("no GPU is visible here; if the program needs GPUs, add --simulate".into());
+                .push("no GPU is visible here; if the program needs GPUs, add --simulate".into()),
+            _ => {}
         }
+        if outcome.failure.is_some() || !outcome.notes.is_empty() {
+            sink.end_error_line();
+        }
+        outcome.output = String::from_utf8_lossy(&sink.captured.unwrap_or_default()).into();
         Ok(outcome)
     }
 
-    fn supervise(
+    /// Starts all processes, and gives the pipes that carry their output.
+    fn start(
         &self,
-        mut supervisor: Supervisor,
+        supervisor: &mut Supervisor,
         platform: &Platform,
-        relay: &mut Relay,
-        orphans: Option<&Orphans>,
-    ) -> Result<Outcome> {
+        rendezvous: Option<&LocalLaunch>,
+    ) -> Result<Vec<Pipe>> {
+        let mut pipes = Vec::new();
         let mut start = |name, role, tag: String, mut command: Command| -> Result<()> {
             command.envs(self.env.iter().cloned());
             if self.capture {
@@ -151,32 +174,31 @@ impl Launch {
             let child = supervisor.spawn(name, role, &mut command);
             let child = child.map_err(|error| cannot_start(self.program.as_ref(), &error))?;
             if let Some((stdout, stderr)) = child.stdout.take().zip(child.stderr.take()) {
-                relay.attach(stdout.into(), Stream::Stdout, tag.clone())?;
-                relay.attach(stderr.into(), Stream::Stderr, tag)?;
+                let source = |stream| {
+                    let tag = tag.clone();
+                    Source { stream, tag }
+                };
+                pipes.push(Pipe::new(stdout, source(Stream::Stdout)));
+                pipes.push(Pipe::new(stderr, source(Stream::Stderr)));
             }
             Ok(())
         };
 
-        let Some(ranks) = self.ranks else {
+        let Some((ranks, rendezvous)) = self.ranks.zip(rendezvous) else {
             let interactive = !self.capture && io::stdin().is_terminal();
             let role = if interactive {
                 Role::Interactive
             } else {
                 Role::Launcher
             };
-            start(
-                self.name.clone(),
-                role,
-                String::new(),
-                self.command(platform, None)?,
-            )?;
-            return Ok(supervisor.wait(self.limits, orphans));
+            let command = self.command(platform, None)?;
+            start(self.name.clone(), role, String::new(), command)?;
+            return Ok(pipes);
         };
 
         if !self.capture {
-            allow_descriptors(ranks);
+            allow_descriptors(ranks)?;
         }
-        let rendezvous = LocalLaunch::new(ranks)?;
         let width = ranks.saturating_sub(1).to_string().len();
         for rank in 0..ranks {
             let mut command = self.command(platform, Some((rank, ranks)))?;
@@ -191,7 +213,7 @@ impl Launch {
             };
             start(format!("rank {rank}"), Role::Rank, tag, command)?;
         }
-        Ok(supervisor.wait(self.limits, orphans))
+        Ok(pipes)
     }
 
     /// The command for one rank out of so many, or for the only process.
@@ -241,14 +263,26 @@ impl Platform {
     }
 }
 
+/// The file in which the ranks note each recovery.
+fn new_record() -> Result<NamedTempFile> {
+    NamedTempFile::with_prefix_in("gpucomm-", temp_dir())
+        .context("cannot create a temporary file; set TMPDIR to a writable folder")
+}
+
 /// The usual soft limit of 1,024 descriptors would stop a job at about 500 ranks.
-fn allow_descriptors(ranks: usize) {
+fn allow_descriptors(ranks: usize) -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
-    let needed = 2 * ranks as u64 + 64;
-    if limit.current.is_some_and(|current| current < needed) {
-        let current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));
+    let [soft, hard] = [limit.current, limit.maximum].map(|it| it.unwrap_or(u64::MAX));
+    let (needed, ample) = (2 * ranks as u64 + 16, 2 * ranks as u64 + 64);
+    ensure!(
+        needed <= hard,
+        "{ranks} ranks take {needed} descriptors, and the hard limit is {hard}; raise `ulimit -Hn`"
+    );
+    if soft < ample {
+        let current = Some(hard.min(ample));
         let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
+    Ok(())
 }
 
 fn cannot_start(program: &Path, error: &io::Error) -> anyhow::Error {

@@ -11,7 +11,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::relay::note;
+use super::sink::note;
 
 const CONTROL: &str = "nvidia-cuda-mps-control";
 const STOP_DEADLINE: Duration = Duration::from_secs(15);

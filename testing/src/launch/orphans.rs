@@ -1,5 +1,6 @@
 //! Processes that outlive the rank that started them, daemons included.
 
+use std::collections::HashSet;
 use std::{fs, io};
 
 use rustix::process::{
@@ -29,7 +30,7 @@ impl Orphans {
     }
 
     /// Collects the orphans that have exited, so that a long job gathers no zombies.
-    pub(super) fn reap(&self, ranks: &[Pid]) {
+    pub(super) fn reap(&self, ranks: &HashSet<Pid>) {
         for pid in children() {
             if !ranks.contains(&pid) && !self.spared.contains(&pid) {
                 let _ = waitpid(Some(pid), WaitOptions::NOHANG);

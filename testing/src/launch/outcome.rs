@@ -1,7 +1,7 @@
 //! How a job ended.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
 /// What became of a job that started.
 #[derive(Debug, Default)]
@@ -27,6 +27,11 @@ pub enum Failure {
     TimedOut {
         after: Duration,
     },
+    /// Some of the job's output is lost.
+    Output {
+        stream: &'static str,
+        error: io::Error,
+    },
 }
 
 impl Failure {
@@ -48,6 +53,10 @@ impl Failure {
             }
             | Self::Interrupted { signal } => 128 + signal,
             Self::TimedOut { .. } => 124,
+            Self::Output { ref error, .. } if error.kind() == io::ErrorKind::BrokenPipe => {
+                128 + libc::SIGPIPE
+            }
+            Self::Output { .. } => 1,
         };
         u8::try_from(code).unwrap_or(1)
     }
@@ -59,6 +68,7 @@ impl fmt::Display for Failure {
             Self::Process { who, exit } => write!(f, "{who} {exit}"),
             Self::Interrupted { signal } => write!(f, "interrupted by {}", signal_name(*signal)),
             Self::TimedOut { after } => write!(f, "the command did not finish within {after:?}"),
+            Self::Output { stream, error } => write!(f, "cannot write to {stream}: {error}"),
         }
     }
 }

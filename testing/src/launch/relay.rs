@@ -1,126 +1,176 @@
-//! Copies the ranks' output in whole lines.
+//! Copies the ranks' output, on one thread.
+//!
+//! Text waits until its line is complete, so that ranks do not cut into each other's lines. A line
+//! that is redrawn with `\r` may never be complete, so it waits only a moment.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::collections::BTreeSet;
+use std::io::{self, PipeWriter};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::retry_on_intr;
+
+use super::sink::{Sink, Source};
 
 /// A longer line is passed on in pieces, so that a rank cannot fill the launcher's memory.
 const MAX_LINE: usize = 16 << 20;
 
-/// Says something on standard error, which may be closed: cleaning up must go on regardless.
-pub fn note(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("gpucomm: {message}\n").as_bytes());
+/// The time between two showings of the lines that are being redrawn.
+const FRAME: Duration = Duration::from_millis(50);
+
+/// The event that says that the job is over. Any other is the index of a pipe.
+const OVER: u64 = u64::MAX;
+
+/// One output stream of one process.
+pub(super) struct Pipe {
+    /// `None` once it is closed.
+    reader: Option<OwnedFd>,
+    source: Source,
+    pending: Vec<u8>,
+    /// Whether the unfinished line has had a `\r`.
+    is_redrawn: bool,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Stream {
-    Stdout,
-    Stderr,
+impl Pipe {
+    pub(super) fn new(reader: impl Into<OwnedFd>, source: Source) -> Self {
+        Self {
+            reader: Some(reader.into()),
+            source,
+            pending: Vec::new(),
+            is_redrawn: false,
+        }
+    }
+
+    /// Takes new text, and gives the length of the lines that are now complete.
+    fn push(&mut self, text: &[u8]) -> usize {
+        let newline = text.iter().rposition(|&byte| byte == b'\n');
+        let rest = &text[newline.map_or(0, |at| at + 1)..];
+        self.is_redrawn = rest.contains(&b'\r') || self.is_redrawn && newline.is_none();
+        self.pending.extend_from_slice(text);
+        newline.map_or(0, |_| self.pending.len() - rest.len())
+    }
 }
 
 pub(super) struct Relay {
-    shared: Arc<Shared>,
-    threads: Vec<JoinHandle<()>>,
-}
-
-struct Shared {
-    /// `Some` when capturing. One lock serves both streams, since they often lead to one file.
-    captured: Mutex<Option<Vec<u8>>>,
-    finishing: AtomicBool,
+    /// Closing it says that the job is over.
+    running: PipeWriter,
+    thread: JoinHandle<Sink>,
 }
 
 impl Relay {
-    pub(super) fn new(capture: bool) -> Self {
-        let shared = Shared {
-            captured: Mutex::new(capture.then(Vec::new)),
-            finishing: AtomicBool::new(false),
+    /// Without `keeps_lines_whole`, all text is passed on as it comes.
+    pub(super) fn start(pipes: Vec<Pipe>, sink: Sink, keeps_lines_whole: bool) -> io::Result<Self> {
+        let (poller, (over, running)) = (epoll::create(CreateFlags::CLOEXEC)?, io::pipe()?);
+        epoll::add(&poller, &over, EventData::new_u64(OVER), EventFlags::IN)?;
+        for (reader, index) in pipes.iter().flat_map(|pipe| &pipe.reader).zip(0..) {
+            epoll::add(&poller, reader, EventData::new_u64(index), EventFlags::IN)?;
+        }
+        let copier = Copier {
+            poller,
+            pipes,
+            sink,
+            longest_held: if keeps_lines_whole { MAX_LINE } else { 0 },
+            redrawn: BTreeSet::new(),
         };
-        Self {
-            shared: Arc::new(shared),
-            threads: Vec::new(),
-        }
+        let thread = thread::Builder::new().spawn(move || {
+            let _over = over;
+            copier.run()
+        })?;
+        Ok(Self { running, thread })
     }
 
-    /// Starts to copy `pipe` to `stream`, with `tag` before each line.
-    pub(super) fn attach(&mut self, pipe: OwnedFd, stream: Stream, tag: String) -> io::Result<()> {
-        let shared = Arc::clone(&self.shared);
-        // If our own output has closed, so does the pipe, and the rank learns it as it would alone.
-        let copy = move || drop(shared.copy(pipe.into(), stream, &tag));
-        self.threads.push(thread::Builder::new().spawn(copy)?);
-        Ok(())
-    }
-
-    /// Passes on what the ended ranks have left in their pipes, and returns what was captured.
-    pub(super) fn finish(self) -> String {
-        self.shared.finishing.store(true, Ordering::Release);
-        for thread in self.threads {
-            let _ = thread.join();
-        }
-        let captured = self.shared.captured.lock();
-        String::from_utf8_lossy(captured.as_deref().unwrap_or_default()).into_owned()
+    /// Passes on what the ended ranks have left in their pipes.
+    pub(super) fn finish(self) -> Sink {
+        drop(self.running);
+        (self.thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
-impl Shared {
-    fn copy(&self, mut pipe: File, stream: Stream, tag: &str) -> io::Result<()> {
-        let mut partial = Vec::new();
-        let mut chunk = [0; 16 << 10];
-        while self.wait_for_input(&pipe) {
-            let fresh = match pipe.read(&mut chunk) {
-                Ok(0) => break,
-                Ok(length) => &chunk[..length],
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => return Err(error),
-            };
-            let complete = fresh.iter().rposition(|&byte| byte == b'\n');
-            let (lines, rest) = fresh.split_at(complete.map_or(0, |newline| newline + 1));
-            partial.extend_from_slice(lines);
-            if complete.is_some() || partial.len() > MAX_LINE {
-                self.write(stream, tag, &partial)?;
-                partial.clear();
-            }
-            partial.extend_from_slice(rest);
-        }
-        self.write(stream, tag, &partial)
-    }
+struct Copier {
+    poller: OwnedFd,
+    pipes: Vec<Pipe>,
+    sink: Sink,
+    longest_held: usize,
+    /// The pipes whose unfinished line is shown in the next frame.
+    redrawn: BTreeSet<usize>,
+}
 
-    /// False once the job is over and the pipe is empty. A daemon that a rank started may hold the
-    /// other end open for ever, so the end of the file may never come.
-    fn wait_for_input(&self, pipe: &File) -> bool {
-        let interval = Timespec {
-            tv_sec: 0,
-            tv_nsec: 200_000_000,
-        };
+impl Copier {
+    /// Ends once the job is over and the pipes are empty. A daemon that a rank started may hold one
+    /// open for ever, so the end of the file may never come.
+    fn run(mut self) -> Sink {
+        let (mut events, mut chunk) = (Vec::with_capacity(256), vec![0; 64 << 10]);
+        let mut last_frame = Instant::now();
         loop {
-            let finishing = self.finishing.load(Ordering::Acquire);
-            match poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&interval)) {
-                Ok(0) if finishing => return false,
-                Ok(0) | Err(rustix::io::Errno::INTR) => {}
-                _ => return true,
+            let pause = Timespec::try_from(FRAME).ok();
+            let pause = pause.filter(|_| !self.redrawn.is_empty());
+            events.clear();
+            // The only error of a valid poller is an interruption.
+            let _ = epoll::wait(&self.poller, spare_capacity(&mut events), pause.as_ref());
+            if self.redrawn.is_empty() {
+                last_frame = Instant::now();
             }
+            match events[..] {
+                [only] if only.data.u64() == OVER => break,
+                _ => (events.iter().map(|event| event.data.u64()))
+                    .filter(|&index| index != OVER)
+                    .for_each(|index| self.read(index as usize, &mut chunk)),
+            }
+            if last_frame.elapsed() >= FRAME {
+                while let Some(index) = self.redrawn.pop_first() {
+                    self.pass_on(index, self.pipes[index].pending.len());
+                }
+            }
+        }
+        (0..self.pipes.len()).for_each(|index| self.drain(index));
+        self.sink
+    }
+
+    fn read(&mut self, index: usize, chunk: &mut [u8]) {
+        let pipe = &mut self.pipes[index];
+        let Some(reader) = &pipe.reader else {
+            return;
+        };
+        let Ok(length @ 1..) = retry_on_intr(|| rustix::io::read(reader, &mut *chunk)) else {
+            return self.drain(index);
+        };
+        let mut due = pipe.push(&chunk[..length]);
+        if pipe.pending.len() - due > self.longest_held {
+            due = pipe.pending.len();
+        }
+        if pipe.is_redrawn {
+            self.redrawn.insert(index);
+        } else {
+            self.redrawn.remove(&index);
+        }
+        self.pass_on(index, due);
+    }
+
+    /// If our own output fails, the pipe closes, and the rank learns of it at its next write.
+    fn pass_on(&mut self, index: usize, length: usize) {
+        let pipe = &mut self.pipes[index];
+        if self.sink.write(&pipe.source, &pipe.pending[..length]) {
+            pipe.pending.drain(..length);
+        } else {
+            self.close(index);
         }
     }
 
-    fn write(&self, stream: Stream, tag: &str, lines: &[u8]) -> io::Result<()> {
-        let mut text = Vec::with_capacity(lines.len() + tag.len() + 1);
-        for line in lines.split_inclusive(|&byte| byte == b'\n') {
-            text.extend_from_slice(tag.as_bytes());
-            text.extend_from_slice(line);
-            if !line.ends_with(b"\n") {
-                text.push(b'\n');
-            }
-        }
-        let mut captured = self.captured.lock();
-        match (&mut *captured, stream) {
-            (Some(captured), _) => captured.write_all(&text),
-            (None, Stream::Stdout) => io::stdout().write_all(&text),
-            (None, Stream::Stderr) => io::stderr().write_all(&text),
+    fn drain(&mut self, index: usize) {
+        self.pass_on(index, self.pipes[index].pending.len());
+        self.sink.end_tagged_line_of(&self.pipes[index].source);
+        self.close(index);
+    }
+
+    fn close(&mut self, index: usize) {
+        self.pipes[index].pending = Vec::new();
+        if let Some(reader) = self.pipes[index].reader.take() {
+            // A child that another thread has forked may keep it open, and so in the poller.
+            let _ = epoll::delete(&self.poller, reader);
         }
     }
 }

@@ -33,7 +33,7 @@ impl SharedGpu {
         let folder = tempfile::Builder::new()
             .prefix("gpucomm-")
             .permissions(fs::Permissions::from_mode(0o700))
-            .tempdir()
+            .tempdir_in(gpucomm_simulator::temp_dir())
             .context("cannot create a temporary folder; set TMPDIR to a writable one")?;
         // NCCL takes one plugin, and the user's own comes first.
         let plugin = (!with_sockets && env::var_os(PLUGIN_VARIABLE).is_none())

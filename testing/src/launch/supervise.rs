@@ -1,5 +1,6 @@
 //! Watches a job's processes until all have ended.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -24,7 +25,8 @@ pub struct Limits {
     /// After a failure or a signal. It outlasts the time that the other ranks take to notice a
     /// failure, so that their own messages, which name the culprit, get out.
     pub grace: Duration,
-    /// Lets the other ranks finish when one fails. The job then succeeds if any rank does.
+    /// Lets the other ranks finish when one fails. The job then succeeds if its survivors have
+    /// recovered, and all of them succeed.
     pub keep_going: bool,
     pub timeout: Option<Duration>,
 }
@@ -133,37 +135,45 @@ impl Supervisor {
         };
         // SAFETY: `prepare` makes two system calls, and neither allocates nor takes a lock.
         let child = unsafe { command.pre_exec(prepare) }.spawn()?;
-
-        let (index, pid, sender) = (
-            self.processes.len(),
-            Pid::from_child(&child),
-            self.sender.clone(),
-        );
+        let index = self.processes.len();
         self.processes.push(Process {
             name,
             child,
             role,
             exit: None,
         });
-        thread::Builder::new().spawn(move || {
-            let exit = wait_without_reaping(pid);
-            let _ = sender.send(Event::Exited { index, exit });
-        })?;
         Ok(&mut self.processes[index].child)
     }
 
-    /// Returns when every process has exited, by itself or by our hand.
-    pub(super) fn wait(mut self, limits: Limits, orphans: Option<&Orphans>) -> Outcome {
+    /// Returns when every process has exited, by itself or by our hand. `survivors` then gives the
+    /// indices of those that went on after the last recovery, if there was one.
+    pub(super) fn wait(
+        mut self,
+        limits: Limits,
+        orphans: Option<&Orphans>,
+        survivors: impl FnOnce() -> Option<Vec<usize>>,
+    ) -> io::Result<Outcome> {
+        let mut pids = HashSet::new();
+        for (index, process) in self.processes.iter().enumerate() {
+            let (pid, sender) = (Pid::from_child(&process.child), self.sender.clone());
+            pids.insert(pid);
+            thread::Builder::new().spawn(move || {
+                let exit = wait_without_reaping(pid);
+                let _ = sender.send(Event::Exited { index, exit });
+            })?;
+        }
         let after = |delay| Instant::now().checked_add(delay);
         let mut outcome = Outcome::default();
         let mut failed = Vec::new();
         let mut deadline = limits.timeout.and_then(after);
         let mut ending = false;
+        let mut running = self.processes.len();
 
-        while self.running().next().is_some() {
+        while running > 0 {
             match self.next_event(deadline) {
                 Some(Event::Exited { index, exit }) => {
                     self.processes[index].exit = Some(exit);
+                    running -= 1;
                     if exit == Exit::SUCCESS
                         || ending
                         || outcome.failure.is_some() && failed.is_empty()
@@ -177,8 +187,6 @@ impl Supervisor {
                     }
                 }
                 Some(Event::ChildChanged(pid)) => {
-                    let pids = self.processes.iter().map(|p| Pid::from_child(&p.child));
-                    let pids: Vec<_> = pids.collect();
                     if let Some(orphans) = orphans.filter(|_| !pids.contains(&pid)) {
                         orphans.reap(&pids);
                     }
@@ -230,7 +238,9 @@ impl Supervisor {
             }
         }
 
-        let survived = self.processes.iter().any(|p| p.exit == Some(Exit::SUCCESS));
+        let has_succeeded =
+            |&index: &usize| self.processes.get(index).and_then(|p| p.exit) == Some(Exit::SUCCESS);
+        let survived = survivors().is_some_and(|team| team.iter().all(has_succeeded));
         let fatal =
             !failed.is_empty() && !(limits.keep_going && (survived || outcome.failure.is_some()));
         if fatal {
@@ -240,7 +250,7 @@ impl Supervisor {
         outcome
             .notes
             .splice(..0, failed.iter().map(|failure| format!("{then}{failure}")));
-        outcome
+        Ok(outcome)
     }
 
     /// `None` at the deadline.
