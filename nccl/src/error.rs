@@ -136,6 +136,21 @@ pub enum Error {
         second: usize,
     },
 
+    /// The ranks have loaded different releases of NCCL, which cannot work together.
+    #[error(
+        "rank 0 has loaded NCCL {} and rank {rank} NCCL {}; give every rank the same release, and \
+         see `gpucomm find nccl` on each host",
+        releases[0],
+        releases[1]
+    )]
+    #[non_exhaustive]
+    MixedReleases {
+        /// The lowest rank whose release is not that of rank 0.
+        rank: usize,
+        /// The release of rank 0, and that of this rank.
+        releases: [String; 2],
+    },
+
     /// The call is not valid with these arguments or in this state.
     #[error("{operation}: {problem}")]
     #[non_exhaustive]

@@ -52,3 +52,11 @@ fn it_runs_under_open_mpi() {
         );
     }
 }
+
+#[test]
+fn ranks_with_different_releases_of_nccl_are_refused_with_both_named() {
+    let script = "GPUCOMM_SIM_NCCL=2.$((27 + GPUCOMM_RANK / 2)).7 all_reduce";
+    let run = crate::run::simulate_command("-n 3 --grace 60", ["sh", "-c", script]);
+    let refusal = "Error: rank 0 has loaded NCCL 2.27.7 and rank 2 NCCL 2.28.7";
+    assert_eq!(run.stderr.matches(refusal).count(), 3, "{run:?}");
+}

@@ -19,6 +19,7 @@ impl Communicator {
     /// # Errors
     ///
     /// - [`Error::Library`] if NCCL cannot be found or loaded.
+    /// - [`Error::MixedReleases`] if the ranks have loaded different releases of NCCL.
     /// - [`Error::SharedGpu`] if two ranks use the same GPU.
     /// - [`Error::Usage`] if `stream` is not in its GPU's primary context, which is the one that
     ///   [`Job::device`] gives.

@@ -79,7 +79,8 @@ pub(super) fn init_rank(
     })
 }
 
-/// Exchanges ids, and refuses two ranks on one GPU before NCCL does so without naming them.
+/// Exchanges ids. It refuses different releases, and two ranks on one GPU, before NCCL fails on
+/// either without naming the ranks.
 pub(super) fn exchange_ids(
     channel: &Channel,
     context: &CudaContext,
@@ -93,14 +94,20 @@ pub(super) fn exchange_ids(
     let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
     let may_share = std::env::var_os("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|it| it == "1");
     let gpu = (context.uuid()?.bytes, host, may_share.then_some(rank));
+    let release = nccl_sys::load()?.version().to_string();
 
-    let all = channel.exchange("connect", &(id.map(|id| id.to_bytes().to_vec()), gpu))?;
+    let id = id.map(|id| id.to_bytes().to_vec());
+    let all = channel.exchange("connect", &(id, gpu, release))?;
+    if let Some(rank) = all.iter().position(|(.., release)| *release != all[0].2) {
+        let releases = [0, rank].map(|rank| all[rank].2.clone());
+        return Err(Error::MixedReleases { rank, releases });
+    }
     let mut users = HashMap::new();
-    for (second, (_, gpu)) in all.iter().enumerate() {
+    for (second, (_, gpu, _)) in all.iter().enumerate() {
         if let Some(first) = users.insert(gpu, second) {
             return Err(Error::SharedGpu { first, second });
         }
     }
-    let ids = all.iter().filter_map(|(id, _)| id.as_deref());
+    let ids = all.iter().filter_map(|(id, ..)| id.as_deref());
     ids.map(UniqueId::from_bytes).collect()
 }
