@@ -3,16 +3,16 @@
 use serde::{Deserialize, Serialize};
 
 /// The arguments of an operation that must be the same on all ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Operation {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Operation<Text = &'static str> {
     /// The method that the user called.
-    pub name: &'static str,
+    pub name: Text,
     /// The number of elements.
     pub count: usize,
     /// The element type, or empty.
-    pub dtype: &'static str,
+    pub dtype: Text,
     /// The reduction operator, or empty.
-    pub op: &'static str,
+    pub op: Text,
     /// The root, as a rank of the channel.
     pub root: Option<usize>,
 }

@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Error, Result,
-    control::{ChannelState, Failure, Joined, Member, Session, Update},
+    control::{ChannelState, Failure, Joined, Member, Session, Transfer, Update},
     environment::LONGEST_TIMEOUT,
     fingerprint::fingerprint,
     gpu,
@@ -316,13 +316,12 @@ impl Channel {
             && self.checked
             && self.size() > 1
         {
-            let (peer, call) = (peer.1, operation.into());
-            locked.outbox.push(Update::Transfer {
-                peer,
-                direction,
-                index,
-                call,
-            });
+            let (from, to) = match direction {
+                Direction::Send => (self.state.own_rank, peer.1),
+                Direction::Receive => (peer.1, self.state.own_rank),
+            };
+            let (transfer, call) = (Transfer { from, to, index }, operation.into());
+            locked.outbox.push(Update::Transfer(transfer, call));
             self.member().wake();
         }
         drop(locked);

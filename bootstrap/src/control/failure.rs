@@ -37,12 +37,29 @@ pub(crate) enum Cause {
         detail: String,
     },
     Timeout {
-        what: String,
-        after: Duration,
+        wait: Overdue,
         behind: Vec<usize>,
         verdict: String,
         history: String,
     },
+}
+
+/// A wait that has reached its deadline.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Overdue {
+    pub what: String,
+    pub after: Duration,
+}
+
+impl Overdue {
+    pub fn blame(self, behind: Vec<usize>, verdict: String, history: String) -> Failure {
+        Failure::from(Cause::Timeout {
+            wait: self,
+            behind,
+            verdict,
+            history,
+        })
+    }
 }
 
 impl From<Cause> for Failure {
@@ -60,6 +77,14 @@ impl Failure {
     pub fn rank(rank: usize, reason: impl Into<String>) -> Self {
         let reason = reason.into();
         Cause::Rank { rank, reason }.into()
+    }
+
+    pub fn mismatch(operation: u64, rank: usize, detail: String) -> Self {
+        Self::from(Cause::Mismatch {
+            operation,
+            rank,
+            detail,
+        })
     }
 
     /// The failure with its origin, if it has none yet.
@@ -101,17 +126,11 @@ impl Failure {
     /// "; rank 0 waits on `data` for rank 2, which waits on `tensor` for rank 3", or nothing.
     fn describe_chain(&self) -> String {
         let mut text = String::new();
-        let awaited = self
-            .chain
-            .iter()
-            .skip(1)
-            .map(|it| it.rank)
-            .chain(self.culprit());
-        for (Waiter { rank, channel }, awaited) in self.chain.iter().zip(awaited) {
-            let subject = if text.is_empty() {
-                format!("; rank {rank}")
-            } else {
-                ", which".into()
+        let ranks = self.chain.iter().map(|it| it.rank).chain(self.culprit());
+        for (Waiter { rank, channel }, awaited) in self.chain.iter().zip(ranks.skip(1)) {
+            let subject = match text.is_empty() {
+                true => format!("; rank {rank}"),
+                false => ", which".into(),
             };
             let _ = write!(text, "{subject} waits on `{channel}` for rank {awaited}");
         }
@@ -137,8 +156,7 @@ impl From<Failure> for Error {
                 detail: detail + &chain,
             },
             Cause::Timeout {
-                what,
-                after,
+                wait: Overdue { what, after },
                 behind,
                 verdict,
                 history,

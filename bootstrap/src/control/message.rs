@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub(crate) use super::failure::ChannelId;
-use super::{Failure, Waiter};
+use super::{Failure, Waiter, failure::Overdue};
 use crate::{
     operation::{Direction, Operation},
     recovery::Note,
@@ -69,13 +69,8 @@ pub(crate) enum Update {
         call: Call,
         value: Result<ByteBuf, TooLarge>,
     },
-    /// In checked mode, the `index`-th transfer in one direction between two ranks.
-    Transfer {
-        peer: usize,
-        direction: Direction,
-        index: u64,
-        call: Call,
-    },
+    /// One half of a transfer, in checked mode.
+    Transfer(Transfer, Call),
     Progress(Progress),
     Rename(String),
     /// Whether the member's GPU has stood still in the channel's work for a good part of the deadline.
@@ -86,11 +81,7 @@ pub(crate) enum Update {
         /// The member's longest wait at present, on any channel.
         waits_in: Option<String>,
     },
-    /// A wait has reached its deadline.
-    Overdue {
-        what: String,
-        after: Duration,
-    },
+    Overdue(Overdue),
     Fail(Failure),
     Leave(Departure),
 }
@@ -130,10 +121,24 @@ impl ToMember {
     }
 }
 
+/// The `index`-th transfer from one rank to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Transfer {
+    pub from: usize,
+    pub to: usize,
+    pub index: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TooLarge {
     pub bytes: usize,
     pub limit: usize,
+}
+
+impl TooLarge {
+    pub fn check(bytes: usize, limit: usize) -> Result<(), Self> {
+        (bytes <= limit).then_some(()).ok_or(Self { bytes, limit })
+    }
 }
 
 /// How much a member has issued on a channel.
@@ -181,55 +186,29 @@ pub(crate) struct Departure {
 }
 
 /// An [`Operation`] that can be sent.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Call {
-    pub name: String,
-    pub count: usize,
-    pub dtype: String,
-    pub op: String,
-    pub root: Option<usize>,
-}
+pub(crate) type Call = Operation<String>;
 
 impl From<Operation> for Call {
-    fn from(
-        Operation {
-            name,
-            count,
-            dtype,
-            op,
-            root,
-        }: Operation,
-    ) -> Self {
+    fn from(operation: Operation) -> Self {
         Self {
-            name: name.into(),
-            count,
-            dtype: dtype.into(),
-            op: op.into(),
-            root,
+            name: operation.name.into(),
+            count: operation.count,
+            dtype: operation.dtype.into(),
+            op: operation.op.into(),
+            root: operation.root,
         }
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let arguments = [
-            (self.count != 0 || !self.dtype.is_empty()).then(|| {
-                format!("{} {}", self.count, self.dtype)
-                    .trim_end()
-                    .to_owned()
-            }),
-            (!self.op.is_empty()).then(|| self.op.clone()),
-            self.root.map(|root| format!("root {root}")),
-        ];
-        match arguments
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join(", ")
-            .as_str()
-        {
-            "" => f.write_str(&self.name),
-            arguments => write!(f, "{}({arguments})", self.name),
+        let size = format!("{} {}", self.count, self.dtype);
+        let root = (self.root).map_or(String::new(), |root| format!("root {root}"));
+        let mut arguments = vec![size.trim_end(), &self.op, &root];
+        arguments.retain(|&argument| !matches!(argument, "" | "0"));
+        match arguments.is_empty() {
+            true => f.write_str(&self.name),
+            false => write!(f, "{}({})", self.name, arguments.join(", ")),
         }
     }
 }
@@ -245,6 +224,15 @@ pub(crate) struct Record {
 pub(crate) enum Step {
     Collective(u64),
     Transfer(Direction, usize),
+}
+
+impl Record {
+    pub fn list(records: &[Self]) -> String {
+        match records {
+            [] => "none".into(),
+            _ => Vec::from_iter(records.iter().map(Self::to_string)).join(", "),
+        }
+    }
 }
 
 impl fmt::Display for Record {

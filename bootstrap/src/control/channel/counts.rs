@@ -14,6 +14,7 @@ use crate::{
 const HISTORY: usize = 8;
 
 /// All ranks here are ranks of the job.
+#[derive(Default)]
 pub(crate) struct Counts {
     kind: &'static str,
     own_rank: usize,
@@ -32,11 +33,8 @@ impl Counts {
         Self {
             kind,
             own_rank,
-            collectives: 0,
-            traffic: Vec::new(),
             history: VecDeque::with_capacity(HISTORY),
-            departed: BTreeMap::new(),
-            ceiling: None,
+            ..Self::default()
         }
     }
 

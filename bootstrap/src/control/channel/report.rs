@@ -3,7 +3,10 @@
 use std::mem::replace;
 
 use super::ChannelState;
-use crate::control::message::{ToHub, Update};
+use crate::control::{
+    failure::Overdue,
+    message::{ToHub, Update},
+};
 
 impl ChannelState {
     /// Appends the news. Contributions precede the progress that counts them, or the hub would
@@ -41,7 +44,7 @@ impl ChannelState {
             && !replace(&mut reported.overdue, true)
         {
             let what = what.into();
-            send(Update::Overdue { what, after });
+            send(Update::Overdue(Overdue { what, after }));
         }
         if let Some(departure) = locked.closing.departure.as_ref().filter(|_| !is_closed) {
             send(Update::Leave(departure.clone()));

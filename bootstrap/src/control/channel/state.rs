@@ -26,6 +26,7 @@ use crate::{
 
 pub(crate) type Teardown = Box<dyn FnOnce() -> Ending + Send>;
 
+#[derive(Default)]
 pub(crate) struct ChannelState {
     pub id: ChannelId,
     pub kind: &'static str,
@@ -58,6 +59,7 @@ pub(crate) struct Reported {
 }
 
 /// The part of a [`ChannelState`] that its lock guards.
+#[derive(Default)]
 pub(crate) struct Locked {
     pub counts: Counts,
     pub blocking: BlockingCalls,
@@ -124,19 +126,8 @@ impl ChannelState {
     ) -> Self {
         let locked = Locked {
             counts: Counts::new(kind, own_rank),
-            blocking: BlockingCalls::default(),
-            contributions: Vec::new(),
-            results: BTreeMap::new(),
             name,
-            gpu: None,
-            has_lost_work: false,
-            undrained: None,
-            has_warned: false,
-            is_stuck: false,
-            overdue: None,
-            closing: Closing::default(),
-            outbox: Vec::new(),
-            reported: Reported::default(),
+            ..Locked::default()
         };
         Self {
             id,
@@ -144,25 +135,15 @@ impl ChannelState {
             members,
             own_rank,
             attached,
-            family: Arc::default(),
-            failure: OnceLock::new(),
-            changed: Condvar::new(),
-            launches: AtomicU64::new(0),
-            expects_signals: AtomicBool::new(false),
             locked: Mutex::new(locked),
+            ..Self::default()
         }
     }
 
     /// The channel of the job's own collectives.
     pub fn of_job(rank: usize, size: usize) -> Self {
-        Self::new(
-            JOB_CHANNEL,
-            "job",
-            "job".into(),
-            (0..size).collect(),
-            rank,
-            true,
-        )
+        let everyone = (0..size).collect();
+        Self::new(JOB_CHANNEL, "job", "job".into(), everyone, rank, true)
     }
 
     #[inline]
@@ -201,13 +182,7 @@ impl ChannelState {
 
     /// Numbers a collective that goes through the hub.
     pub fn contribute(&self, operation: Operation, value: &[u8]) -> Result<u64, Box<Failure>> {
-        let value = match value.len() {
-            ..=VALUE_LIMIT => Ok(ByteBuf::from(value)),
-            bytes => Err(TooLarge {
-                bytes,
-                limit: VALUE_LIMIT,
-            }),
-        };
+        let value = TooLarge::check(value.len(), VALUE_LIMIT).map(|()| ByteBuf::from(value));
         let mut locked = self.lock();
         let number = locked.counts.collective(operation)?;
         if self.members.len() == 1 {

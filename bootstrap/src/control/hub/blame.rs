@@ -1,6 +1,7 @@
 //! Following waits back from a rank that has failed, to the channels that it holds up.
 
 use std::collections::{BTreeMap, HashMap, VecDeque, btree_map::Entry};
+use std::iter::successors;
 
 use super::view::ChannelView;
 use crate::control::{ChannelId, Waiter};
@@ -18,9 +19,9 @@ impl<'a> Waiters<'a> {
     pub fn of(culprit: usize, views: &'a Views) -> Self {
         let mut channels_of = HashMap::<usize, Vec<&ChannelView>>::new();
         for view in views.values() {
-            view.views
-                .keys()
-                .for_each(|&rank| channels_of.entry(rank).or_default().push(view));
+            for &rank in view.views.keys() {
+                channels_of.entry(rank).or_default().push(view);
+            }
         }
         let (mut next, mut queue) = (BTreeMap::new(), VecDeque::from([(culprit, 0)]));
         while let Some((awaited, distance)) = queue.pop_front() {
@@ -37,26 +38,13 @@ impl<'a> Waiters<'a> {
     }
 
     /// The shortest chain by which the culprit holds up a channel that it is no member of.
-    pub fn chain_to(&self, channel: &ChannelView) -> Vec<Waiter> {
-        if channel.views.contains_key(&self.culprit) {
-            return Vec::new();
-        }
-        let waiting = channel
-            .views
-            .keys()
-            .filter_map(|&rank| Some((self.next.get(&rank)?.0, rank)));
-        self.chain_from(waiting.min().map(|(_, rank)| rank))
-    }
-
-    fn chain_from(&self, first: Option<usize>) -> Vec<Waiter> {
-        let ranks = std::iter::successors(first, |rank| Some(self.next.get(rank)?.2));
-        let waiter = |rank| {
-            Some(Waiter {
-                rank,
-                channel: self.next.get(&rank)?.1.name.clone(),
-            })
-        };
-        ranks.map_while(waiter).collect()
+    pub fn chain_to(&self, channel: &ChannelView) -> Option<Vec<Waiter>> {
+        let step = |&rank: &usize| Some((self.next.get(&rank)?, rank));
+        let waiting = channel.views.keys().filter_map(step);
+        let nearest = waiting.min_by_key(|((distance, ..), _)| distance)?;
+        let steps = successors(Some(nearest), |((.., awaited), _)| step(awaited));
+        let waiters = steps.map(|((_, view, _), rank)| view.waiter(rank));
+        (!channel.views.contains_key(&self.culprit)).then(|| waiters.collect())
     }
 }
 

@@ -3,13 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::Write,
-    time::Duration,
 };
 
 use crate::{
     control::{
         Failure,
-        failure::Cause,
+        failure::{Cause, Overdue},
         message::{Call, Progress, Record, STAYS_HELD, Step, ToMember},
     },
     ranks::{Ranks, by_majority},
@@ -17,6 +16,9 @@ use crate::{
 
 /// The most sets of ranks that one message lists.
 const MOST_SIDES: usize = 16;
+
+const UNCOUNTED: &str = "Either a rank has skipped work that is not counted, such as a kernel or a \
+                         replay of a framework's own graph, or a GPU or the network is slow or stuck";
 
 /// What the hub knows of one member of a channel.
 #[derive(Default)]
@@ -32,6 +34,11 @@ pub(super) struct MemberView {
 }
 
 impl MemberView {
+    /// Whether it has not answered the last inquiry.
+    pub fn is_silent(&self) -> bool {
+        !self.left && self.history.is_none()
+    }
+
     pub fn call(&self, number: u64) -> Option<&Call> {
         let mut records = self.history.iter().flatten();
         records
@@ -54,26 +61,15 @@ pub(super) fn mismatch<'a>(
     let rank = odd.first()?.1[0];
     let mut detail = String::new();
     for (call, ranks) in odd.iter().take(MOST_SIDES) {
-        let _ = write!(
-            detail,
-            "{} called {}, ",
-            Ranks(ranks),
-            contrast(call, usual)
-        );
+        let call = contrast(call, usual);
+        let _ = write!(detail, "{} called {call}, ", Ranks(ranks));
     }
     let others = match majority.len() > odd[0].1.len() {
         true => "the others".into(),
         false => Ranks(majority).to_string(),
     };
     let _ = write!(detail, "{others} {}", contrast(usual, odd[0].0));
-    Some(
-        Cause::Mismatch {
-            operation,
-            rank,
-            detail,
-        }
-        .into(),
-    )
+    Some(Failure::mismatch(operation, rank, detail))
 }
 
 /// Describes `call` with only as much detail as tells it from `other`.
@@ -85,18 +81,25 @@ fn contrast(call: &Call, other: &Call) -> String {
     }
 }
 
+/// The members that remain, and have issued fewer collectives than one of `leaders`.
+pub(super) fn lagging<'a>(
+    views: &MemberViews,
+    leaders: impl Iterator<Item = &'a MemberView>,
+) -> BTreeSet<usize> {
+    let front = leaders.map(|view| view.progress.collectives).max();
+    let lags = |view: &MemberView| !view.left && Some(view.progress.collectives) < front;
+    views
+        .keys()
+        .copied()
+        .filter(|it| lags(&views[it]))
+        .collect()
+}
+
 /// The members that have yet to match an operation of another's, the likeliest cause first.
 pub(super) fn behind(views: &MemberViews) -> Vec<usize> {
     let present = || views.iter().filter(|(_, view)| !view.left);
     // A rank that has left waits for nobody in the background, so it sets no pace.
-    let front = present()
-        .map(|(_, view)| view.progress.collectives)
-        .max()
-        .unwrap_or(0);
-    let mut late: BTreeSet<_> = present()
-        .filter(|(_, view)| view.progress.collectives < front)
-        .map(|(&rank, _)| rank)
-        .collect();
+    let mut late = lagging(views, present().map(|(_, view)| view));
     let mut waiting = BTreeSet::new();
     for (&rank, view) in present() {
         for (&peer, traffic) in &view.progress.transfers {
@@ -115,64 +118,37 @@ pub(super) fn behind(views: &MemberViews) -> Vec<usize> {
 }
 
 /// Explains a missed deadline, once the members have had the time to send their histories.
-pub(super) fn timeout(
-    kind: &str,
-    name: &str,
-    what: String,
-    after: Duration,
-    views: &MemberViews,
-) -> Failure {
+pub(super) fn timeout(kind: &str, name: &str, wait: Overdue, views: &MemberViews) -> Failure {
     let history = last_operations(kind, views);
     if let Some(mut failure) = first_disagreement(views) {
         if let Cause::Mismatch { detail, .. } = &mut failure.cause {
+            let Overdue { what, after } = wait;
             let _ = write!(detail, "; {what} timed out after {after:.1?}{history}");
         }
         return failure;
     }
-    let silent = views
-        .iter()
-        .filter(|(_, view)| !view.left && view.history.is_none());
-    let silent: Vec<_> = silent.map(|(&rank, _)| rank).collect();
-    let (behind, verdict) = match (silent, behind(views)) {
-        (silent, _) if !silent.is_empty() => {
+    let present = Vec::from_iter(views.keys().copied().filter(|rank| !views[rank].left));
+    let silent = Vec::from_iter(present.iter().copied().filter(|it| views[it].is_silent()));
+    let late = behind(views);
+    let (verdict, behind) = match &late[..] {
+        _ if !silent.is_empty() => {
             let verdict = format!("no answer from {}{STAYS_HELD}", Ranks(&silent));
-            (silent, verdict)
+            (verdict, silent)
         }
-        (_, late) if late.is_empty() && views.values().any(|view| view.left) => {
-            let staying = views.iter().filter(|(_, view)| !view.left);
-            let staying: Vec<_> = staying.map(|(&rank, _)| rank).collect();
-            let verdict = format!("all have left but {}", Ranks(&staying));
-            (staying, verdict)
+        [] if present.len() < views.len() => {
+            (format!("all have left but {}", Ranks(&present)), present)
         }
-        (_, late) => {
-            let verdict = match late.as_slice() {
-                [] => format!(
-                    "no rank is behind on `{name}`. Either a rank has skipped work that is not counted, \
-                     such as a kernel or a replay of a framework's own graph, or a GPU or the \
-                     network is slow or stuck"
-                ),
-                [rank] => format!("rank {rank} is behind on `{name}`"),
-                [rank, rest @ ..] => {
-                    let mut rest = rest.to_vec();
-                    rest.sort_unstable();
-                    format!(
-                        "rank {rank} is behind on `{name}`, and also {}",
-                        Ranks(&rest)
-                    )
-                }
-            };
-            (late, verdict)
+        [] => (format!("no rank is behind on `{name}`. {UNCOUNTED}"), late),
+        [rank] => (format!("rank {rank} is behind on `{name}`"), late),
+        [rank, rest @ ..] => {
+            let mut rest = rest.to_vec();
+            rest.sort_unstable();
+            let also = format!("and also {}", Ranks(&rest));
+            (format!("rank {rank} is behind on `{name}`, {also}"), late)
         }
     };
     let verdict = verdict + &mutual_wait(&behind, views).unwrap_or_default();
-    Cause::Timeout {
-        what,
-        after,
-        behind,
-        verdict,
-        history,
-    }
-    .into()
+    wait.blame(behind, verdict, history)
 }
 
 /// The rank that is behind may be stuck in something that nobody counts, as a wait for a signal is.
@@ -182,12 +158,8 @@ fn mutual_wait(behind: &[usize], views: &MemberViews) -> Option<String> {
     let behind = BTreeSet::from_iter(behind);
     let ahead = views.keys().filter(|rank| !behind.contains(rank));
     let ahead: Vec<_> = ahead.copied().collect();
-    (!ahead.is_empty()).then(|| {
-        format!(
-            "; rank {rank} itself waits in {what}, perhaps for {}",
-            Ranks(&ahead)
-        )
-    })
+    let guess = format!("perhaps for {}", Ranks(&ahead));
+    (!ahead.is_empty()).then(|| format!("; rank {rank} itself waits in {what}, {guess}"))
 }
 
 fn first_disagreement(views: &MemberViews) -> Option<Failure> {
@@ -213,14 +185,7 @@ fn last_operations(kind: &str, views: &MemberViews) -> String {
         let line = match view.history.as_deref() {
             _ if view.left => "has left".into(),
             None => "no answer".into(),
-            Some([]) => "none".into(),
-            Some(history) => {
-                let last = &history[history.len().saturating_sub(SHOWN)..];
-                last.iter()
-                    .map(Record::to_string)
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            }
+            Some(history) => Record::list(&history[history.len().saturating_sub(SHOWN)..]),
         };
         (rank, line)
     }));

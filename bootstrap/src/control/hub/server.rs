@@ -13,7 +13,6 @@ use super::{
 };
 use crate::control::{
     Failure,
-    failure::Cause,
     message::{ChannelId, ToHub, ToMember, Update},
 };
 
@@ -100,17 +99,10 @@ impl Hub {
 
     fn update(&mut self, rank: usize, channel: ChannelId, update: Update) {
         let Some(view) = self.views.get_mut(&channel) else {
-            if let Update::Overdue { what, after } = update {
+            if let Update::Overdue(wait) = update {
                 let verdict = "every rank has left, so the library itself is stuck".into();
-                let (behind, history) = Default::default();
-                let cause = Cause::Timeout {
-                    what,
-                    after,
-                    behind,
-                    verdict,
-                    history,
-                };
-                self.send(vec![rank], ToMember::Failed(channel, cause.into()));
+                let failure = wait.blame(Vec::new(), verdict, String::new());
+                self.send(vec![rank], ToMember::Failed(channel, failure));
             }
             return;
         };
@@ -148,8 +140,7 @@ impl Hub {
         let waiters = failure.culprit().map(|rank| Waiters::of(rank, &self.views));
         let mut chains = BTreeMap::<usize, Vec<_>>::new();
         for (&id, view) in &self.views {
-            let chain = waiters.as_ref().map(|it| it.chain_to(view));
-            if let Some(chain) = chain.filter(|chain| !chain.is_empty()) {
+            if let Some(chain) = waiters.as_ref().and_then(|it| it.chain_to(view)) {
                 for &rank in view.views.keys() {
                     chains.entry(rank).or_default().push((id, chain.clone()));
                 }

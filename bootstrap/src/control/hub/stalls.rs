@@ -67,7 +67,8 @@ impl Stalls {
         else {
             return Some(());
         };
-        if behind.first().is_some_and(|&rank| channel.is_silent(rank)) {
+        let first = behind.first().and_then(|rank| channel.views.get(rank));
+        if first.is_some_and(|member| member.is_silent()) {
             return Some(());
         }
         let graph = Graph::new(self, channel, views, follows_gpus);
@@ -179,8 +180,7 @@ impl<'a> Graph<'a> {
             }
             for (view, peer) in waits {
                 if let Entry::Vacant(entry) = came_from.entry(peer) {
-                    let channel = view.name.clone();
-                    entry.insert(Some(Waiter { rank, channel }));
+                    entry.insert(Some(view.waiter(rank)));
                     queue.push_back(peer);
                 }
             }

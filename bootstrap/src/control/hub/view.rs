@@ -10,14 +10,14 @@ use serde_bytes::ByteBuf;
 use super::diagnosis::{self, MemberView, MemberViews};
 use crate::{
     control::{
-        Failure,
-        failure::Cause,
+        Failure, Waiter,
+        failure::Overdue,
         message::{
             Call, ChannelId, Departure, HERALDED, INQUIRY, Progress, TOTAL_LIMIT, ToMember,
-            TooLarge, Update,
+            TooLarge, Transfer, Update,
         },
     },
-    operation::Direction,
+    operation::Operation,
 };
 
 type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
@@ -25,6 +25,7 @@ type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
 /// Messages to deliver, each with its audience.
 pub(super) type Outbox = Vec<(Vec<usize>, ToMember)>;
 
+#[derive(Default)]
 pub(super) struct ChannelView {
     pub id: ChannelId,
     kind: String,
@@ -37,30 +38,23 @@ pub(super) struct ChannelView {
     /// For each member that is behind, how long it has stood still.
     stalled: HashMap<usize, Duration>,
     gatherings: BTreeMap<u64, Gathering>,
-    /// Transfers that await their other half, by sender, receiver and index.
-    transfers: HashMap<(usize, usize, u64), Call>,
-    inquiry: Option<Inquiry>,
+    /// Transfers that await their other half.
+    transfers: HashMap<Transfer, Call>,
+    /// What the members' histories are awaited for, and for how long they have been.
+    inquiry: Option<(Question, Duration)>,
     pub failed: bool,
-}
-
-struct Inquiry {
-    question: Question,
-    age: Duration,
 }
 
 enum Question {
     /// Who holds up this wait?
-    Overdue { what: String, after: Duration },
+    Overdue(Overdue),
     /// What did the members do that went past this exchange without taking part?
     Skipped(u64),
 }
 
 impl ChannelView {
     pub fn new(id: ChannelId, kind: String, name: String, members: Vec<usize>) -> Self {
-        let views: MemberViews = members
-            .iter()
-            .map(|&rank| (rank, MemberView::default()))
-            .collect();
+        let views = MemberViews::from_iter(members.iter().map(|&it| (it, MemberView::default())));
         Self {
             id,
             kind,
@@ -69,11 +63,7 @@ impl ChannelView {
             present: views.len(),
             heralded: (u64::MAX, true),
             views,
-            stalled: HashMap::new(),
-            gatherings: BTreeMap::new(),
-            transfers: HashMap::new(),
-            inquiry: None,
-            failed: false,
+            ..Self::default()
         }
     }
 
@@ -87,18 +77,13 @@ impl ChannelView {
     /// The members that have yet to match an operation, even one of a member that has left.
     pub fn unmatched(&self) -> Vec<usize> {
         let mut ranks = diagnosis::behind(&self.views);
-        let front = self.views.values().map(|it| it.progress.collectives).max();
-        let present = self.views.iter().filter(|(_, view)| !view.left);
-        let late = present.filter(|(_, view)| Some(view.progress.collectives) < front);
-        ranks.extend(late.map(|(&rank, _)| rank));
+        ranks.extend(diagnosis::lagging(&self.views, self.views.values()));
         ranks
     }
 
-    /// Whether `rank` has not answered the last inquiry.
-    pub fn is_silent(&self, rank: usize) -> bool {
-        self.views
-            .get(&rank)
-            .is_some_and(|view| !view.left && view.history.is_none())
+    pub fn waiter(&self, rank: usize) -> Waiter {
+        let channel = self.name.clone();
+        Waiter { rank, channel }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -137,11 +122,8 @@ impl ChannelView {
             self.audience(&news)
         } else {
             view.late_news = Some(news.clone());
-            let partners = Vec::from_iter(view.partners.iter().copied());
-            partners
-                .into_iter()
-                .filter(|it| !self.views[it].left)
-                .collect()
+            let partners = self.views[&rank].partners.iter().copied();
+            partners.filter(|it| !self.views[it].left).collect()
         };
         audience.push(rank);
         outbox.push((audience, news));
@@ -185,12 +167,7 @@ impl ChannelView {
                     .insert(rank, (call, value));
                 self.complete(number)
             }
-            Update::Transfer {
-                peer,
-                direction,
-                index,
-                call,
-            } => self.pair(rank, peer, direction, index, call),
+            Update::Transfer(transfer, call) => self.pair(rank, transfer, call),
             Update::Progress(progress) => {
                 if view.progress != progress {
                     view.progress = progress.clone();
@@ -201,11 +178,10 @@ impl ChannelView {
             }
             Update::History { records, waits_in } => {
                 (view.history, view.waits_in) = (Some(records), waits_in);
-                let mut views = self.views.values();
-                let complete = views.all(|view| view.left || view.history.is_some());
-                if complete { self.conclude() } else { None }
+                let is_complete = !self.views.values().any(MemberView::is_silent);
+                is_complete.then(|| self.conclude())?
             }
-            Update::Overdue { what, after } => self.inquire(Question::Overdue { what, after }),
+            Update::Overdue(wait) => self.inquire(Question::Overdue(wait)),
             Update::Fail(failure) => self.fail(failure),
         }
     }
@@ -216,13 +192,9 @@ impl ChannelView {
         if self.failed {
             return None;
         }
-        if let Some(inquiry) = &mut self.inquiry {
-            inquiry.age += elapsed;
-            return if inquiry.age >= INQUIRY {
-                self.conclude()
-            } else {
-                None
-            };
+        if let Some((_, age)) = &mut self.inquiry {
+            *age += elapsed;
+            return (*age >= INQUIRY).then(|| self.conclude())?;
         }
         if let Some((&number, gathering)) = self.gatherings.first_key_value()
             && self.views.iter().any(|(rank, view)| {
@@ -231,23 +203,12 @@ impl ChannelView {
         {
             return self.inquire(Question::Skipped(number));
         }
-        self.stalled = diagnosis::behind(&self.views)
-            .into_iter()
-            .map(|rank| {
-                (
-                    rank,
-                    self.stalled
-                        .get(&rank)
-                        .map_or(Duration::ZERO, |&time| time + elapsed),
-                )
-            })
-            .collect();
+        let behind = diagnosis::behind(&self.views).into_iter();
+        let time_of = |rank| self.stalled.get(&rank).map(|&time| time + elapsed);
+        self.stalled = HashMap::from_iter(behind.map(|it| (it, time_of(it).unwrap_or_default())));
         if self.stalled.values().any(|&time| time >= timeout) {
-            let what = format!("a {} operation", self.kind);
-            return self.inquire(Question::Overdue {
-                what,
-                after: timeout,
-            });
+            let (what, after) = (format!("a {} operation", self.kind), timeout);
+            return self.inquire(Question::Overdue(Overdue { what, after }));
         }
         None
     }
@@ -261,22 +222,11 @@ impl ChannelView {
         if let Some(failure) = diagnosis::mismatch(number, calls) {
             return self.fail(failure);
         }
-        let values = self
-            .members
-            .iter()
-            .filter_map(|rank| gathering.remove(rank));
-        let values = values
-            .map(|(_, value)| value)
-            .collect::<Result<Vec<_>, _>>();
-        let values = values.and_then(
-            |values| match values.iter().map(|value| value.len()).sum() {
-                ..=TOTAL_LIMIT => Ok(values),
-                bytes => Err(TooLarge {
-                    bytes,
-                    limit: TOTAL_LIMIT,
-                }),
-            },
-        );
+        let values = self.members.iter().filter_map(|it| gathering.remove(it));
+        let values = Result::<Vec<_>, _>::from_iter(values.map(|(_, value)| value));
+        let values = values.and_then(|values| {
+            TooLarge::check(values.iter().map(|it| it.len()).sum(), TOTAL_LIMIT).map(|()| values)
+        });
         Some(ToMember::Gathered {
             channel: self.id,
             number,
@@ -284,72 +234,44 @@ impl ChannelView {
         })
     }
 
-    fn pair(
-        &mut self,
-        rank: usize,
-        peer: usize,
-        direction: Direction,
-        index: u64,
-        call: Call,
-    ) -> Option<ToMember> {
-        let (from, to) = if direction == Direction::Send {
-            (rank, peer)
-        } else {
-            (peer, rank)
-        };
-        let Some(other) = self.transfers.remove(&(from, to, index)) else {
-            self.transfers.insert((from, to, index), call);
+    fn pair(&mut self, rank: usize, transfer: Transfer, call: Call) -> Option<ToMember> {
+        let Some(other) = self.transfers.remove(&transfer) else {
+            self.transfers.insert(transfer, call);
             return None;
         };
         if (call.count, &call.dtype) == (other.count, &other.dtype) {
             return None;
         }
-        let (send, receive) = if direction == Direction::Send {
-            (call, other)
-        } else {
-            (other, call)
+        let Transfer { from, to, index } = transfer;
+        let (send, receive) = match rank == from {
+            true => (call, other),
+            false => (other, call),
         };
         let detail = format!("rank {from} called {send}, rank {to} {receive}");
         let detail = format!("{detail} (counting the transfers from one to the other)");
-        self.fail(Failure::from(Cause::Mismatch {
-            operation: index,
-            rank: from.max(to),
-            detail,
-        }))
+        self.fail(Failure::mismatch(index, from.max(to), detail))
     }
 
     fn inquire(&mut self, question: Question) -> Option<ToMember> {
-        if self.inquiry.is_some() {
-            return None;
-        }
-        self.inquiry = Some(Inquiry {
-            question,
-            age: Duration::ZERO,
-        });
-        Some(ToMember::Inquire(self.id))
+        let is_first = self.inquiry.is_none();
+        self.inquiry.get_or_insert((question, Duration::ZERO));
+        is_first.then_some(ToMember::Inquire(self.id))
     }
 
     fn conclude(&mut self) -> Option<ToMember> {
-        let failure = match self.inquiry.take()?.question {
-            Question::Overdue { what, after } => {
-                diagnosis::timeout(&self.kind, &self.name, what, after, &self.views)
+        let failure = match self.inquiry.take()?.0 {
+            Question::Overdue(wait) => {
+                diagnosis::timeout(&self.kind, &self.name, wait, &self.views)
             }
             Question::Skipped(number) => {
                 let gathering = self.gatherings.get(&number)?;
-                let forgotten = Call {
-                    name: "another operation".into(),
-                    ..Call::default()
-                };
+                let forgotten = Call::from(Operation::named("another operation"));
+                let exchange = gathering.values().next().map(|(call, _)| call);
                 let reached = self.views.iter();
                 let reached = reached.filter(|(_, view)| view.progress.collectives >= number);
                 let calls = reached.map(|(&rank, view)| {
                     let contributed = gathering.get(&rank).map(|(call, _)| call);
-                    let recalled = view.call(number).filter(|call| {
-                        gathering
-                            .values()
-                            .next()
-                            .is_none_or(|(exchange, _)| exchange != *call)
-                    });
+                    let recalled = view.call(number).filter(|&call| Some(call) != exchange);
                     (rank, contributed.or(recalled).unwrap_or(&forgotten))
                 });
                 diagnosis::mismatch(number, calls)?

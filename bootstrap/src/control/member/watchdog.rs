@@ -13,7 +13,7 @@ use crate::{
     control::{
         Failure,
         channel::ChannelState,
-        failure::Cause,
+        failure::Overdue,
         message::{INQUIRY, Record},
     },
     process,
@@ -91,27 +91,9 @@ impl Member {
             true => (vec![0], "no answer from rank 0".into()),
             false => (Vec::new(), "nothing is known of the other ranks".into()),
         };
-        let history: Vec<_> = channel
-            .lock()
-            .counts
-            .history()
-            .iter()
-            .map(Record::to_string)
-            .collect();
-        let history = if history.is_empty() {
-            "none".into()
-        } else {
-            history.join(", ")
-        };
+        let history = Record::list(&channel.lock().counts.history());
         let (what, history) = (what.into(), format!("\nlast operations here: {history}"));
-        Cause::Timeout {
-            what,
-            after,
-            behind,
-            verdict,
-            history,
-        }
-        .into()
+        Overdue { what, after }.blame(behind, verdict, history)
     }
 
     /// Advances the clocks of all channels. Runs on the control loop, so it must not block.
@@ -161,11 +143,7 @@ impl Member {
             .follow(channel.launches.load(Ordering::Relaxed), launch);
         for call in &mut locked.blocking.calls {
             call.age += elapsed;
-            call.age_since_failure += if failure.is_some() {
-                elapsed
-            } else {
-                Duration::ZERO
-            };
+            call.age_since_failure += failure.map_or(Duration::ZERO, |_| elapsed);
         }
         let oldest = locked.blocking.calls.first();
         let oldest = oldest.map(|call| (call.what, call.age, call.age_since_failure));

@@ -8,14 +8,14 @@ use serde_bytes::ByteBuf;
 use crate::{
     control::{
         Failure,
+        failure::Overdue,
         hub::Hub,
         message::{
             Call, Departure, Message, Progress, Record, Step, ToHub, ToMember, TooLarge, Traffic,
-            Update,
+            Transfer, Update,
         },
     },
     net::Frame,
-    operation::Direction,
 };
 
 const SIZE: usize = 3;
@@ -64,19 +64,12 @@ fn progress(random: &mut Rng) -> Progress {
 }
 
 fn update(random: &mut Rng) -> Update {
-    let direction = if random.bool() {
-        Direction::Send
-    } else {
-        Direction::Receive
-    };
     let number = random.u64(1..3);
     match random.u8(..12) {
-        0 => Update::Transfer {
-            peer: rank(random),
-            direction,
-            index: number,
-            call: call(random),
-        },
+        0 => {
+            let (from, to, index) = (rank(random), rank(random), number);
+            Update::Transfer(Transfer { from, to, index }, call(random))
+        }
         1 => Update::Progress(progress(random)),
         2 => Update::History {
             records: vec![Record {
@@ -85,10 +78,10 @@ fn update(random: &mut Rng) -> Update {
             }],
             waits_in: random.bool().then(|| "a wait".into()),
         },
-        3 => Update::Overdue {
+        3 => Update::Overdue(Overdue {
             what: "a wait".into(),
             after: Duration::from_nanos(random.u64(..)),
-        },
+        }),
         4 => Update::Leave(Departure {
             progress: progress(random),
             drained: random.bool(),
