@@ -3,7 +3,10 @@
 use std::{
     ffi::{c_int, c_void},
     mem::MaybeUninit,
-    sync::mpsc,
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -113,7 +116,12 @@ fn stay_loaded() {
 
 /// Gives up on a process that is stuck after `error`. If that ends it, `leave` runs first.
 pub(crate) fn give_up_on_process(rank: usize, why: &str, error: Error, leave: impl FnOnce()) {
+    static IS_ENDING: AtomicBool = AtomicBool::new(false);
     let ends = Effect::Exit.is_enabled();
+    // The grace of several communicators runs out at once.
+    if ends && IS_ENDING.swap(true, Ordering::Relaxed) {
+        return;
+    }
     let action = if ends {
         "ending this process"
     } else {

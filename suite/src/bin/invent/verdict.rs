@@ -122,11 +122,14 @@ impl Judge<'_> {
             return Some("was still running at the time limit".into());
         };
         let has = |wanted: fn(&Event) -> bool| self.run.events_of(self.rank).any(wanted);
-        let is_stuck = has(|it| matches!(it, Event::Stuck(_)));
+        let events = self.run.events_of(self.rank);
+        let times_stuck = events.filter(|it| matches!(it, Event::Stuck(_))).count();
+        let is_stuck = times_stuck > 0;
         let has_error = has(|it| matches!(it, Event::Error(_)));
         let has_gone_on = has(|it| matches!(it, Event::WentOn(..)));
         let has_complained = self.run.outputs[self.rank].contains("gpucomm[");
         let problem = match status {
+            _ if times_stuck > 1 => "was ended more than once",
             _ if self.faulty() == Some(self.rank) => return None,
             _ if is_stuck && self.program.is_interruptible() => {
                 "was ended, and not given the error"
