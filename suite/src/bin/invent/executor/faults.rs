@@ -94,11 +94,16 @@ impl Rank<'_> {
     fn stall(&self, wakes: bool) -> Result<()> {
         let (journal, others) = (&self.log.journal, self.program.healthy_ranks());
         let is_error = |(_, event): &(_, Event)| matches!(event, Event::Error(_) | Event::Stuck(_));
-        while others.iter().any(|&rank| journal.status(rank).is_none())
-            && !(wakes && journal.events()?.iter().any(is_error))
-        {
+        loop {
+            let events = journal.events()?;
+            // The process of rank 0 stays to serve the job for as long as this one does.
+            let only_serves = events.iter().any(|it| matches!(it, (0, Event::Returned)));
+            let has_ended =
+                |&rank: &usize| journal.status(rank).is_some() || rank == 0 && only_serves;
+            if others.iter().all(has_ended) || wakes && events.iter().any(is_error) {
+                return Ok(());
+            }
             thread::sleep(Duration::from_millis(100));
         }
-        Ok(())
     }
 }
