@@ -62,6 +62,10 @@ impl ControlLoop {
                 last_tick = Instant::now();
             }
         }
+        // A port that refuses tells the others that the process has ended.
+        if node.member.state().is_exposed {
+            std::mem::forget(self);
+        }
     }
 }
 

@@ -58,7 +58,10 @@ pub(crate) enum ToHub {
     Acknowledge(u64),
     /// Asks to let the GPU work that failures hold run on. The number counts this rank's requests.
     AskRelease(u64),
-    Goodbye,
+    /// If the rank `is_exposed`, releases go on waiting for it until its process has ended.
+    Goodbye {
+        is_exposed: bool,
+    },
 }
 
 /// News from one member of a channel.

@@ -117,6 +117,7 @@ pub(crate) fn attach(
     monitor.unpark();
     channel.lock().gpu = Some(GpuWork {
         monitor,
+        has_callers: told::has_callers,
         untold_for: Some(Duration::ZERO),
         awaits_release: false,
     });

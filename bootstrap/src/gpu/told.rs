@@ -19,13 +19,19 @@ pub(super) type Incident = (u64, Option<ChannelId>);
 /// How many incidents a thread remembers.
 const MEMORY: usize = 64;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Told(Mutex<VecDeque<Incident>>);
 
 static ANY_THREAD: Told = Told(Mutex::new(VecDeque::new()));
 
+/// How many running threads have a [`Told`] of their own.
+static CALLERS: AtomicUsize = AtomicUsize::new(0);
+
 thread_local! {
-    static THIS_THREAD: Arc<Told> = Arc::default();
+    static THIS_THREAD: Arc<Told> = {
+        CALLERS.fetch_add(1, Relaxed);
+        Arc::new(Told(Mutex::default()))
+    };
     static KEY: Cell<usize> = const { Cell::new(0) };
     static IS_UNSEEN: Cell<bool> = const { Cell::new(false) };
 }
@@ -45,6 +51,16 @@ impl Told {
     fn knows_any(&self, incidents: &[Incident]) -> bool {
         self.0.lock().iter().any(|known| incidents.contains(known))
     }
+}
+
+impl Drop for Told {
+    fn drop(&mut self) {
+        CALLERS.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(super) fn has_callers() -> bool {
+    CALLERS.load(Relaxed) > 0
 }
 
 /// A thread of the program. Once it has ended, any other thread can be told in its place.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc;
 use std::thread;
 
 use nccl::{Buckets, Communicator, Config, Shared, Sum};
@@ -239,6 +240,62 @@ fn a_thread_that_was_not_told_stays_held_although_another_was() {
             assert_error(second.check(), &["rank 1 failed"]);
             Ok(job.barrier()?)
         })
+    });
+}
+
+#[test]
+fn a_thread_stays_held_while_its_process_exits() {
+    for leaver in [0, 1] {
+        patient(2).run(|job| {
+            let (first, mut values) = connect(job)?;
+            let second = first.split(Some(0), 0, &Config::new())?.unwrap();
+            first.barrier()?;
+            second.barrier()?;
+            if job.rank() != leaver {
+                first.all_reduce_in_place(&mut values, Sum)?;
+                second.all_reduce_in_place(&mut values, Sum)?;
+                job.barrier()?;
+                assert_eq!(first.synchronize().unwrap_err().culprit(), Some(leaver));
+                return Ok(first.stream().synchronize()?);
+            }
+            let (sender, news) = mpsc::channel();
+            thread::spawn(move || {
+                second.all_reduce_in_place(&mut values, Sum).unwrap();
+                sender.send(()).unwrap();
+                second.stream().synchronize().unwrap();
+                sender.send(()).unwrap();
+            });
+            news.recv()?;
+            job.barrier()?;
+            // What an exit does, without the end that would hide the outcome.
+            nccl::process::finish(0);
+            assert_error(first.barrier(), &["left"]);
+            pause(1500);
+            assert!(news.try_recv().is_err(), "the thread got unfinished data");
+            std::mem::forget(first);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn work_is_released_after_a_death_although_rank_0_has_finished() {
+    patient(3).expect_failure("released").run(|job| {
+        let (world, mut values) = connect(job)?;
+        let pair = world.split((job.rank() > 0).then_some(0), 0, &Config::new())?;
+        pair.iter().try_for_each(Communicator::barrier)?;
+        drop(world);
+        job.barrier()?;
+        let Some(pair) = pair else { return Ok(()) };
+        if job.rank() == 2 {
+            pause(1000);
+            std::process::abort();
+        }
+        pair.all_reduce_in_place(&mut values, Sum)?;
+        assert_error(pair.synchronize(), &["rank 2 was killed"]);
+        pair.stream().synchronize()?;
+        println!("released");
+        Ok(())
     });
 }
 

@@ -26,6 +26,7 @@ pub(crate) struct Counts {
     pub departed: BTreeMap<usize, Departure>,
     /// The fewest collectives that a departed member issued, and its rank.
     ceiling: Option<(u64, usize)>,
+    is_closed: bool,
 }
 
 impl Counts {
@@ -38,9 +39,23 @@ impl Counts {
         }
     }
 
+    /// Refuses all further operations, since the peers are about to be told that there are none.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+    }
+
+    #[inline(always)]
+    fn require_open(&self) -> Result<(), Box<Failure>> {
+        match self.is_closed {
+            true => Err(Failure::rank(self.own_rank, "has left the job").into()),
+            false => Ok(()),
+        }
+    }
+
     /// Numbers a collective. Fails if a member has left without issuing it.
     #[inline(always)]
     pub fn collective(&mut self, operation: Operation) -> Result<u64, Box<Failure>> {
+        self.require_open()?;
         self.collectives += 1;
         self.remember(Step::Collective(self.collectives), operation);
         match self.ceiling {
@@ -61,6 +76,7 @@ impl Counts {
         direction: Direction,
         count: impl FnOnce(&mut Traffic) -> T,
     ) -> Result<T, Box<Failure>> {
+        self.require_open()?;
         if self.traffic.len() <= index {
             self.traffic.resize(index + 1, Default::default());
         }

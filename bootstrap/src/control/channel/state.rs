@@ -97,6 +97,8 @@ pub(crate) struct Family {
 pub(crate) struct GpuWork {
     /// The thread that watches the GPU.
     pub monitor: Thread,
+    /// Whether any thread that has used a GPU is still running. One that calls `exit` is not.
+    pub has_callers: fn() -> bool,
     /// If the channel has failed, the time for which that may have held work of which the program
     /// has not been told. `None` once the monitor has found that it does not.
     pub untold_for: Option<Duration>,

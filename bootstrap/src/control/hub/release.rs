@@ -12,6 +12,7 @@ pub(super) struct Releases {
     sent: BTreeMap<usize, u64>,
     /// The ranks that have yet to acknowledge them all.
     awaited: BTreeSet<usize>,
+    excused: BTreeSet<usize>,
     /// The latest request of each rank that has one open.
     requests: BTreeMap<usize, u64>,
 }
@@ -19,7 +20,9 @@ pub(super) struct Releases {
 impl Releases {
     pub fn note_failure_sent(&mut self, rank: usize) {
         *self.sent.entry(rank).or_default() += 1;
-        self.awaited.insert(rank);
+        if !self.is_excused(rank) {
+            self.awaited.insert(rank);
+        }
     }
 
     pub fn acknowledge(&mut self, rank: usize, count: u64) {
@@ -32,8 +35,13 @@ impl Releases {
         !self.awaited.contains(&rank)
     }
 
-    /// Stops waiting for a rank that has said goodbye.
+    pub fn is_excused(&self, rank: usize) -> bool {
+        self.excused.contains(&rank)
+    }
+
+    /// Stops waiting for a rank that has left, for good.
     pub fn excuse(&mut self, rank: usize) {
+        self.excused.insert(rank);
         self.awaited.remove(&rank);
     }
 

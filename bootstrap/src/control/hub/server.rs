@@ -45,9 +45,11 @@ impl Hub {
 
     pub fn handle(&mut self, rank: usize, message: ToHub) {
         match message {
-            ToHub::Goodbye => {
+            ToHub::Goodbye { is_exposed } => {
                 self.living.remove(&rank);
-                self.releases.excuse(rank);
+                if !is_exposed {
+                    self.releases.excuse(rank);
+                }
                 self.views.retain(|_, view| {
                     view.write_off(rank, &mut self.outbox);
                     !view.is_empty()
@@ -74,6 +76,10 @@ impl Hub {
             ToHub::Acknowledge(count) => self.releases.acknowledge(rank, count),
             ToHub::AskRelease(request) => self.releases.ask(rank, request),
         }
+        self.grant_releases();
+    }
+
+    fn grant_releases(&mut self) {
         if !self.failed {
             for (rank, request) in self.releases.grant() {
                 self.send(vec![rank], ToMember::Release(request));
@@ -87,6 +93,8 @@ impl Hub {
             self.fail(Failure::rank(rank, reason));
             self.living.remove(&rank);
         }
+        self.releases.excuse(rank);
+        self.grant_releases();
     }
 
     pub fn tick(&mut self, elapsed: Duration) {
@@ -127,8 +135,7 @@ impl Hub {
 
     fn send(&mut self, audience: Vec<usize>, message: ToMember) {
         if let ToMember::Failed(..) = message {
-            let living = audience.iter().filter(|rank| self.living.contains(rank));
-            living.for_each(|&rank| self.releases.note_failure_sent(rank));
+            (audience.iter()).for_each(|&rank| self.releases.note_failure_sent(rank));
         }
         self.outbox.push((audience, message));
     }
@@ -146,7 +153,7 @@ impl Hub {
                 }
             }
         }
-        for rank in self.living.clone() {
+        for rank in Vec::from_iter((0..self.size).filter(|&it| !self.releases.is_excused(it))) {
             let chains = chains.remove(&rank).unwrap_or_default();
             self.send(vec![rank], ToMember::JobFailed(failure.clone(), chains));
         }

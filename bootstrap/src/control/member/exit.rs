@@ -33,12 +33,18 @@ impl Member {
     }
 
     /// A process that succeeds stays for as long as a healthy job needs it: rank 0 until all have
-    /// left, and another rank until its goodbye has come through.
+    /// left, and another rank until its goodbye has come through. Rank 0 gives up if a release waits
+    /// for its end.
     fn see_out(&self, status: i32) {
         let is_needed = |state: &mut State| !state.finished && state.failure.is_none();
         let mut state = self.state();
         if status == 0 {
-            self.changed.wait_while(&mut state, is_needed);
+            self.changed.wait_while(&mut state, |state| {
+                let releases = &state.releases;
+                let holds_peers =
+                    state.is_exposed && releases.failures_heard > state.reported.acknowledged;
+                is_needed(state) && !(self.rank == 0 && holds_peers)
+            });
         } else if self.rank == 0 {
             (self.changed).wait_while_for(&mut state, is_needed, FAILED_HUB_LINGER);
         }

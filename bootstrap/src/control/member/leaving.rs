@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Member, state::State};
 use crate::control::{
-    channel::ChannelState,
+    channel::{ChannelState, GpuWork},
     message::{Departure, JOB_CHANNEL},
 };
 
@@ -48,7 +48,13 @@ impl Member {
 
     /// Closes all channels, says goodbye, and waits for at most `patience` until that is heard.
     pub fn leave(&self, patience: Duration) {
-        for channel in self.channels() {
+        let channels = self.channels();
+        channels.iter().for_each(|it| it.lock().counts.close());
+        let has_callers = |gpu: &GpuWork| (gpu.has_callers)();
+        let is_exposed =
+            (channels.iter()).any(|it| it.lock().gpu.as_ref().is_some_and(has_callers));
+        self.state().is_exposed |= is_exposed;
+        for channel in channels {
             self.close(&channel, channel.id == JOB_CHANNEL);
             channel.lock().closing.is_dropped = true;
         }

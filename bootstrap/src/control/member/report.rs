@@ -43,6 +43,7 @@ impl Member {
             granted,
         } = state.releases;
         if !is_untold
+            && !state.is_exposed
             && mem::replace(&mut state.reported.acknowledged, failures_heard) != failures_heard
         {
             out.push(ToHub::Acknowledge(failures_heard));
@@ -57,7 +58,8 @@ impl Member {
             .is_some_and(|time| !lingers || time >= CULPRIT_LINGER)
             && !mem::replace(&mut state.reported.goodbye, true)
         {
-            out.push(ToHub::Goodbye);
+            let is_exposed = state.is_exposed;
+            out.push(ToHub::Goodbye { is_exposed });
         }
         out
     }

@@ -64,6 +64,9 @@ pub(crate) struct State {
     pub has_dropped_job: bool,
     /// The time since this rank began to leave.
     pub leaving: Option<Duration>,
+    /// It leaves while threads may be waiting for its GPU, and a release would end their waits with
+    /// unfinished data. None of them can be told any more, so it agrees to no release.
+    pub is_exposed: bool,
     /// The hub has answered the goodbye.
     pub got_farewell: bool,
     /// Besides that, all that this rank had to say has been sent.

@@ -36,7 +36,8 @@ impl Member {
             has_left: state.has_dropped_job,
             is_leaving,
             has_failed,
-            is_settled: has_failed && (is_leaving || has_spread() && !state.is_untold()),
+            is_settled: !state.is_exposed
+                && (is_leaving || has_failed && has_spread() && !state.is_untold()),
         }
     }
 

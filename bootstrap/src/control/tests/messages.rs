@@ -106,7 +106,7 @@ fn update(random: &mut Rng) -> Update {
 fn message(random: &mut Rng) -> ToHub {
     let channel = random.u64(..3);
     match random.u8(..60) {
-        0 => ToHub::Goodbye,
+        0 => ToHub::Goodbye { is_exposed: false },
         1 => ToHub::Fail(Failure::rank(rank(random), "failed")),
         2 | 3 => ToHub::Acknowledge(random.u64(..3)),
         4 | 5 => ToHub::AskRelease(random.u64(..3)),

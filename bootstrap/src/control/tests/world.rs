@@ -72,6 +72,7 @@ impl Session {
     /// Gives the rank GPU work of which it has not been told, with a grace that starts anew.
     fn set_untold(&self, is_untold: bool) {
         self.channel.lock().gpu = is_untold.then(|| GpuWork {
+            has_callers: || false,
             monitor: thread::current(),
             untold_for: Some(Duration::ZERO),
             awaits_release: false,
