@@ -62,7 +62,7 @@ pub fn generate(seed: u64, max_ranks: usize, shares_gpu: bool) -> Program {
         comms,
         routines: Vec::new(),
         steps: Vec::new(),
-        ending: ending(&mut rng, ranks, fault, is_interruptible),
+        ending: ending(&mut rng, fault, is_interruptible),
     };
     let mut generator = Generator::new(rng, program, is_interruptible);
     generator.add_phases();
@@ -79,7 +79,7 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 fn fault(rng: &mut Rng) -> Fault {
     use Fault::*;
     let gpu = pick(rng, &[Gpu, GpuThenStall]);
-    pick(rng, &[Exit, Exit, Kill, Panic, Return, Stall, Lag, gpu])
+    pick(rng, &[Exit, Quit, Kill, Panic, Return, Stall, Lag, gpu])
 }
 
 fn machine(
@@ -133,14 +133,14 @@ fn comms(rng: &mut Rng, ranks: usize, has_teams: bool, gpus: Gpus) -> Vec<Comm> 
     comms
 }
 
-fn ending(rng: &mut Rng, ranks: usize, fault: Option<Fault>, is_interruptible: bool) -> Ending {
+fn ending(rng: &mut Rng, fault: Option<Fault>, is_interruptible: bool) -> Ending {
     use Ending::*;
     let endings: &[_] = match fault {
         _ if !is_interruptible => &[Drop, Wait],
         None => &[Wait],
-        // One rank of two is no majority, and cannot prove that the other has died.
-        Some(Fault::Stall | Fault::Lag) if ranks == 2 => &[Wait],
-        Some(Fault::Exit | Fault::Return | Fault::Stall | Fault::Lag) => &[Wait, Idle, Survivors],
+        Some(Fault::Exit | Fault::Quit | Fault::Return | Fault::Stall | Fault::Lag) => {
+            &[Wait, Idle, Survivors]
+        }
         // The other faults fail every communicator.
         Some(_) => &[Wait, Survivors],
     };
@@ -237,7 +237,12 @@ impl Generator {
         let final_reads = steps.iter().rev().take_while(is_read).count();
         let at = self.rng.usize(..(steps.len() - final_reads).max(1));
         // Rank 0 serves the job, so it gets more than its share.
-        let rank = self.rng.usize(..=self.program.ranks) % self.program.ranks;
+        let mut rank = self.rng.usize(..=self.program.ranks) % self.program.ranks;
+        // Rank 1 of two is no majority, so it may go on only if rank 0 has ended.
+        let lives_on = matches!(fault, Fault::Stall | Fault::Lag | Fault::GpuThenStall);
+        if lives_on && self.program.ranks == 2 && self.program.ending == Ending::Survivors {
+            rank = 1;
+        }
         let thread = steps.get(at).map_or(0, |&(thread, _)| thread);
         steps.insert(at, (thread, Step::Fault(rank, fault)));
     }

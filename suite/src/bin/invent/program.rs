@@ -160,6 +160,8 @@ pub enum Resource {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Fault {
     Exit,
+    /// Exits with status 0.
+    Quit,
     Kill,
     Panic,
     /// Returns an error of its own, and so drops all that it has.

@@ -152,8 +152,14 @@ impl Judge<'_> {
         match self.program.ending {
             Ending::Survivors => true,
             // Any other end of the faulty rank may fail the whole job, and so every communicator.
+            // So may any end of rank 0, which serves the job.
             Ending::Idle => self.program.fault().is_some_and(|(rank, fault)| {
-                fault == Fault::Exit && self.run.statuses[rank] == Some(EXIT_STATUS)
+                let end = (fault, self.run.statuses[rank]);
+                rank != 0
+                    && matches!(
+                        end,
+                        (Fault::Exit, Some(EXIT_STATUS)) | (Fault::Quit, Some(0))
+                    )
             }),
             Ending::Drop | Ending::Wait => false,
         }

@@ -78,6 +78,7 @@ impl Rank<'_> {
         }
         match fault {
             Fault::Exit => process::exit(EXIT_STATUS.into()),
+            Fault::Quit => process::exit(0),
             Fault::Kill => gpucomm_examples::kill_self(),
             Fault::Panic => panic!("a bug in the training step"),
             Fault::Return => Err(OwnError.into()),
