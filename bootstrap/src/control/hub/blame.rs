@@ -49,7 +49,7 @@ impl<'a> Waiters<'a> {
 }
 
 /// The members that have issued what `peer` has yet to match.
-fn ahead_of(peer: usize, channel: &ChannelView) -> impl Iterator<Item = usize> {
+pub(super) fn ahead_of(peer: usize, channel: &ChannelView) -> impl Iterator<Item = usize> {
     let theirs = &channel.views[&peer].progress;
     let members = channel.views.iter();
     let ahead = members

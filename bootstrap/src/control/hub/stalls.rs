@@ -5,7 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 
-use super::{blame::Views, view::ChannelView};
+use super::{
+    blame::{Views, ahead_of},
+    view::ChannelView,
+};
 use crate::control::{ChannelId, Failure, Waiter, failure::Cause, message::Update};
 
 #[derive(Default)]
@@ -48,9 +51,10 @@ impl Stalls {
                 .or_else(|| self.trace(failure, channel, views, false));
             failure.origin = Some(channel.id);
         }
-        for &rank in channel.views.keys() {
-            let news = (channel.name.clone(), failure.clone());
-            self.interrupted.insert(rank, news);
+        let members = Vec::from_iter(channel.views.keys().copied());
+        for &rank in &members {
+            let seen = failure.seen_by(channel.waiter(rank), &members);
+            self.interrupted.insert(rank, (channel.name.clone(), seen));
         }
     }
 
@@ -79,14 +83,8 @@ impl Stalls {
         let is_excuse = |it: &&(_, Failure)| late.is_none() || it.1.culprit() != Some(end);
         if let Some((name, earlier)) = self.interrupted.get(&end).filter(is_excuse) {
             let culprit = earlier.culprit()?;
-            let waiter = |rank| Waiter {
-                rank,
-                channel: name.clone(),
-            };
-            let rest = earlier.chain.iter().skip_while(|it| it.rank != end);
-            match Vec::from_iter(rest.cloned()) {
-                rest if rest.is_empty() => chain.extend((end != culprit).then(|| waiter(end))),
-                rest => chain.extend(rest),
+            if end != culprit {
+                chain.extend_from_slice(&earlier.chain);
             }
             *verdict = match &earlier.cause {
                 Cause::Timeout { verdict, .. } => verdict.clone(),
@@ -122,8 +120,12 @@ impl<'a> Graph<'a> {
         views.sort_by_key(|view| (view.id != timed_out.id, &view.name));
         let [mut channels, mut late] = [(); 2].map(|()| BTreeMap::<_, Vec<_>>::new());
         for view in views {
-            for &rank in view.views.keys() {
+            for (&rank, member) in &view.views {
                 channels.entry(rank).or_default().push(view);
+                // The ranks that it has left waiting may have yet to hear of that.
+                if member.left && ahead_of(rank, view).next().is_some() {
+                    late.entry(rank).or_default().push(view);
+                }
             }
             for rank in view.unmatched() {
                 late.entry(rank).or_default().push(view);
@@ -143,14 +145,10 @@ impl<'a> Graph<'a> {
         for &view in self.channels.get(&rank).into_iter().flatten() {
             let ours = &view.views[&rank];
             let is_stuck = self.follows_gpus && self.stalls.stuck.contains(&(rank, view.id));
-            for (&peer, theirs) in view
-                .views
-                .iter()
-                .filter(|(peer, it)| **peer != rank && !it.left)
-            {
+            for (&peer, theirs) in view.views.iter().filter(|it| *it.0 != rank) {
                 if !ours.left && ours.progress.is_ahead(rank, peer, &theirs.progress) {
                     certain.push((view, peer));
-                } else if is_stuck {
+                } else if is_stuck && !theirs.left {
                     possible.push((view, peer));
                 }
             }

@@ -5,4 +5,5 @@ mod departures;
 mod messages;
 mod network;
 mod seeds;
+mod stalls;
 mod world;
