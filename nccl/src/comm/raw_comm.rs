@@ -121,7 +121,8 @@ impl RawComm {
         status_of(self.library, call, status)
     }
 
-    /// Polls until the background work of `call` is over, or `give_up` fails.
+    /// Polls until the background work of `call` is over, or `give_up` fails. A `status` of success
+    /// does not show that: a split, a shrink and the registration of a window report it at once.
     ///
     /// # Safety
     ///
@@ -132,8 +133,17 @@ impl RawComm {
         status: ncclResult_t,
         give_up: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let now = status_of(self.library, call, status)?;
+        let said = status_of(self.library, call, status)?;
+        if said == Status::InProgress {
+            self.is_nonblocking.store(true, Ordering::Relaxed);
+        }
         // SAFETY: the caller vouches for `ptr`.
+        let now = match unsafe { self.poll(call) } {
+            // A blocking call is over, so the error is that of some operation.
+            Err(_) if !self.is_nonblocking.load(Ordering::Relaxed) => said,
+            now => now?,
+        };
+        // SAFETY: as above.
         unsafe { self.poll_from(call, now, give_up) }
     }
 

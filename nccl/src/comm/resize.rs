@@ -60,7 +60,7 @@ impl Communicator {
             members.sort_by_key(|&rank| all[rank].1);
         }
         let sharing = (raw_config.is_some(), core.sharing.with_splits);
-        let made = self.derive(NAME, color.is_some(), raw_config, |raw, out, config| {
+        let made = self.derive(NAME, raw_config, |raw, out, config| {
             // SAFETY: `derive` locks `raw` and keeps the other pointers valid.
             unsafe { split(raw, raw_color, raw_key, out, config) }
         });
@@ -114,7 +114,7 @@ impl Communicator {
             .collect();
         let count = exclude.len() as c_int;
         let sharing = (raw_config.is_some(), self.core.sharing.with_shrinks);
-        let made = self.derive("ncclCommShrink", true, raw_config, |raw, out, config| {
+        let made = self.derive("ncclCommShrink", raw_config, |raw, out, config| {
             // SAFETY: `derive` locks `raw` and keeps its pointers valid. NCCL copies the list.
             unsafe { shrink(raw, exclude.as_mut_ptr(), count, out, config, 0) }
         })?;
@@ -165,7 +165,7 @@ impl Communicator {
             unsafe { grow(raw, size as c_int, id, -1, out, config) }
         };
         let raw_config = self.prepare("grow", config)?;
-        let made = self.derive("ncclCommGrow", true, raw_config, grow);
+        let made = self.derive("ncclCommGrow", raw_config, grow);
         let made = made?.ok_or(Error::Aborted { how: "aborted" })?;
         made.claim(channel, self.op_stream.clone(), None, config.clone(), None)
     }
@@ -223,7 +223,6 @@ impl Communicator {
     fn derive(
         &self,
         name: &'static str,
-        has_child: bool,
         mut config: Option<RawConfig>,
         make: impl FnOnce(ncclComm_t, *mut ncclComm_t, *mut ncclConfig_t) -> ncclResult_t,
     ) -> Result<Option<Unclaimed>> {
@@ -237,10 +236,8 @@ impl Communicator {
         core.call(name, QUIET, |raw| make(raw, out.as_ptr(), config))
             .map_err(fail)?;
         let mut made = None;
-        if has_child {
-            let child =
-                || Ok::<_, Error>(Some(out.load(Ordering::Acquire)).filter(|raw| !raw.is_null()));
-            let raw = channel.wait(name, None, child).map_err(fail)?;
+        let raw = out.load(Ordering::Acquire);
+        if !raw.is_null() {
             // SAFETY: NCCL made it for us.
             let child = made.insert(unsafe { Unclaimed::new(self.core.raw.library, raw) });
             let stuck = channel.uninterruptible(name);

@@ -9,7 +9,7 @@ use nccl_sys::{Library, ncclComm_t, ncclResult_t};
 use super::sharing::Sharing;
 use super::thread::spawn;
 use super::{Communicator, Core, OpStream, RawComm, Stop};
-use crate::library::status_of;
+use crate::library::{Status, status_of};
 use crate::{Config, Result};
 
 /// A new C communicator. It is aborted unless a handle claims it.
@@ -44,14 +44,13 @@ impl Unclaimed {
         let first = status_of(library, name, status)?;
         // SAFETY: `out` is live, and holds a communicator since the call was accepted.
         let made = unsafe { Self::new(library, out.read_volatile()) };
-        // SAFETY: nothing else has the communicator yet.
-        unsafe { made.raw.poll_from(name, first, || Ok(())) }?;
+        made.poll_until_done(name, first == Status::InProgress, || Ok(()))?;
         // SAFETY: NCCL has finished with it.
         drop(unsafe { Box::from_raw(out) });
         Ok(made)
     }
 
-    /// Waits until the child of a non-blocking communicator is ready.
+    /// Waits until it is ready, which a non-blocking constructor's success does not promise.
     pub(crate) fn poll_until_done(
         &self,
         name: &'static str,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::communicator::{COMMUNICATORS, Communicator};
 use super::config::{Config, Versioned};
-use super::{INVALID_ARGUMENT, INVALID_USAGE, call, call_since, cuda_failed, group};
+use super::{INVALID_ARGUMENT, INVALID_USAGE, call, call_hastily, call_since, cuda_failed, group};
 use crate::cuda::context::{self, Context};
 use crate::cuda::device;
 use crate::ffi::{Failure, In, Out, Result, Status, ensure};
@@ -190,7 +190,7 @@ async fn descend(
     members: &[usize],
 ) -> Result {
     let Some(rank) = members.iter().position(|&member| member == parent.rank()) else {
-        return Ok(());
+        return out.set(0);
     };
     let child = Communicator::new(
         parent.context,
@@ -212,7 +212,7 @@ extern "C" fn ncclCommSplit(
     config: Versioned,
 ) -> Status {
     const NO_COLOR: c_int = -1;
-    call_since(Version(2, 18, 0), "ncclCommSplit", || {
+    call_hastily(Version(2, 18, 0), "ncclCommSplit", || {
         let parent = Communicator::ready(handle)?;
         let config = parent.config.or_from(&config)?;
         out.set(0)?;
@@ -239,7 +239,7 @@ extern "C" fn ncclCommShrink(
     flags: c_int,
 ) -> Status {
     const ABORT: c_int = 1;
-    call_since(Version(2, 27, 0), "ncclCommShrink", || {
+    call_hastily(Version(2, 27, 0), "ncclCommShrink", || {
         let parent = Communicator::ready(handle)?;
         let config = parent.config.or_from(&config)?;
         ensure!(count > 0, INVALID_ARGUMENT, "no rank is excluded");
@@ -297,7 +297,7 @@ extern "C" fn ncclCommGrow(
     out: Out<usize>,
     config: Versioned,
 ) -> Status {
-    call_since(Version(2, 29, 2), "ncclCommGrow", || {
+    call_hastily(Version(2, 29, 2), "ncclCommGrow", || {
         if handle == 0 {
             let id = id.ok_or(Failure::new(INVALID_ARGUMENT, "a new rank needs the id"))?;
             return create_here(

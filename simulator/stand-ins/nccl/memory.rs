@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Weak};
 
 use super::communicator::{COMMUNICATORS, Communicator};
-use super::{INVALID_ARGUMENT, call_since, cuda_failed, group};
+use super::{INVALID_ARGUMENT, call_hastily, call_since, cuda_failed, group};
 use crate::cuda::context;
 use crate::ffi::{Handles, Out, Result, Status, ensure};
 use crate::memory::{self, Address, Kind};
@@ -119,7 +119,7 @@ extern "C" fn ncclCommWindowRegister(
     _flags: c_int,
 ) -> Status {
     const NAME: &str = "ncclCommWindowRegister";
-    call_since(WINDOWS_SINCE, NAME, || {
+    call_hastily(WINDOWS_SINCE, NAME, || {
         let communicator = Communicator::active(handle)?;
         ensure!(len > 0, INVALID_ARGUMENT, "a window cannot be empty");
         communicator.check_buffer(address, len)?;

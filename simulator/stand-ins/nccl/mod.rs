@@ -74,6 +74,14 @@ fn call_since(first: Version, name: &'static str, body: impl FnOnce() -> Result)
     })
 }
 
+/// As [`call_since`], for an entry point that reports success while its work is still in progress.
+fn call_hastily(first: Version, name: &'static str, body: impl FnOnce() -> Result) -> Status {
+    match call_since(first, name, body) {
+        IN_PROGRESS => 0,
+        status => status,
+    }
+}
+
 fn cuda_failed(failure: Failure) -> Failure {
     let why = failure
         .why

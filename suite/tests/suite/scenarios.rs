@@ -11,6 +11,8 @@ fn passes(ranks: usize, line: &str) {
         counts.contains(" 0 failed") && !counts.contains(" 0 passed"),
         "{run:?}"
     );
+    // The simulator has them, so only a fault can lead to this skip.
+    assert!(!run.stdout.contains("no symmetric windows"), "{run:?}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::CudaContext;
-use nccl::{Communicator, Config, CtaPolicy, Job, Sum, Tuning, UniqueId};
+use nccl::{Communicator, Config, CtaPolicy, Job, Sum, Tuning, UniqueId, WindowOptions};
 
 use super::{Fixture, needs};
 use crate::harness::{Suite, expect_equal, expect_error, require};
@@ -93,6 +93,20 @@ fn non_blocking(f: &Fixture) -> Result<()> {
     comm.all_to_all_uneven(&src, &vec![1; f.size], &mut dst, &vec![1; f.size])?;
     f.expect(&dst, &Vec::from_iter(1..=f.size as u32))?;
     f.expect_everyone(&duplicate(&comm)?)?;
+    // NCCL reports these as done while they are not, and refuses the next call until they are.
+    let rest = comm.split((f.rank > 0).then_some(0), 0, &Config::new())?;
+    let size = rest.as_ref().map(Communicator::size);
+    ensure!(
+        size == (f.rank > 0).then_some(f.size - 1),
+        "the split gave {size:?} ranks"
+    );
+    f.expect_everyone(&comm)?;
+    if needs(27, 0).is_ok() {
+        let mut buffer = comm.alloc::<u32>(1024)?;
+        let window = comm.window(&mut buffer, WindowOptions::symmetric())?;
+        f.expect_everyone(&comm)?;
+        window.deregister()?;
+    }
     Ok(comm.finalize()?)
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use nccl::{Buffer, Shared, Signal, Sum, WindowOptions};
 
 use super::{Fixture, needs};
-use crate::harness::{Suite, expect_error};
+use crate::harness::{Suite, expect_error, skip};
 
 const LEN: usize = 5000;
 
@@ -100,8 +100,12 @@ fn put(f: &Fixture) -> Result<()> {
         comm.window(&mut src, options)?,
         comm.window(&mut inbox, options)?,
     );
+    let address = match window.address() {
+        Err(nccl::Error::Usage { .. }) => return skip("this transport has no symmetric windows"),
+        address => address?,
+    };
     ensure!(
-        Some(window.address()?) == inbox.region().map(|it| it.ptr()),
+        Some(address) == inbox.region().map(|it| it.ptr()),
         "wrong window address"
     );
     let (next, previous) = (Signal::peer(f.next()), Signal::peer(f.previous()));
