@@ -86,6 +86,23 @@ pub enum Error {
         reason: String,
     },
 
+    /// The only copy is the one that the build saw, and another user could have replaced it.
+    #[error(
+        "{component} at {} is not loaded, because another user can change {}. If you trust it, set {} to its folder.",
+        path.display(),
+        part.display(),
+        component.variable("LIB_DIR")
+    )]
+    #[non_exhaustive]
+    Exposed {
+        /// The library.
+        component: Component,
+        /// The file that the build saw.
+        path: PathBuf,
+        /// The folder, link or file that another user can change.
+        part: PathBuf,
+    },
+
     /// The loaded library lacks a function or a capability.
     #[error(
         "{what} {}, loaded {loaded} from {}. {}",

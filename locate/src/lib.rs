@@ -29,6 +29,7 @@ mod matrix;
 mod search;
 #[doc(hidden)]
 pub mod shared;
+mod trust;
 mod version;
 
 pub use component::Component;

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::loaded::{self, Loaded};
-use crate::{Component, Driver, Error, Install, Search, Version, driver};
+use crate::{Component, Driver, Error, Install, Search, Version, driver, trust};
 
 static IGNORES_BUILD: AtomicBool = AtomicBool::new(false);
 
 /// Chooses and opens the copy of a library that this process uses.
 ///
-/// The order is: `X_LIB_DIR` or `X_HOME`, a copy that is already in the process, the copy that the
-/// build saw, the usual places, and whatever the dynamic loader finds by itself. The first two are
-/// final. Among the rest, a copy that does not fit gives way to the next.
+/// The order is: `X_LIB_DIR` or `X_HOME`, a copy that is already in the process, `LD_LIBRARY_PATH`,
+/// the copy that the build saw, the usual places, and whatever the dynamic loader finds by itself.
+/// The first two are final. Among the rest, a copy that does not fit gives way to the next.
 #[doc(hidden)]
 #[derive(Debug, Clone)]
 pub struct Loader {
@@ -79,19 +79,24 @@ impl Loader {
                 }
             }
         };
-        let installed = self
-            .prefers_gpucomm_install
+        let follows_build = !is_set && !IGNORES_BUILD.load(Ordering::Relaxed);
+        let built_with = self.built_with.clone();
+        let built_with = built_with.filter(|path| follows_build && path.is_file());
+        let exposed = built_with.as_deref().and_then(trust::exposed_part);
+        let installed = (follows_build && self.prefers_gpucomm_install)
             .then(|| search.gpucomm_install(component))
             .flatten();
-        let follows_build = !is_set && !IGNORES_BUILD.load(Ordering::Relaxed);
-        let mut known = installed
+        let known = installed
             .iter()
-            .chain(&self.built_with)
-            .filter(|path| follows_build && path.is_file());
-        let found = match known.find_map(|path| usable(search.inspect(component, path))) {
-            None => search.candidates(component)?.find_map(usable),
-            found => found,
-        };
+            .chain(built_with.iter().filter(|_| exposed.is_none()))
+            .map(|path| search.inspect(component, path));
+        let usual = search.candidates(component)?;
+        let first = follows_build.then(|| search.on_library_path(component).chain(known));
+        let found = first
+            .into_iter()
+            .flatten()
+            .chain(usual)
+            .find_map(&mut usable);
         if let Some((install, loaded)) = found {
             return confirm(&search, install, loaded);
         }
@@ -105,7 +110,14 @@ impl Loader {
         {
             return accept(&search, search.inspect(component, &path));
         }
-        Err(search.not_found(component))
+        Err(match built_with.zip(exposed) {
+            Some((path, part)) => Error::Exposed {
+                component,
+                path,
+                part,
+            },
+            None => search.not_found(component),
+        })
     }
 }
 

@@ -231,6 +231,11 @@ impl Search {
         Ok(self.installs(component, places))
     }
 
+    /// The copies on `LD_LIBRARY_PATH`.
+    pub(crate) fn on_library_path(&self, component: Component) -> impl Iterator<Item = Install> {
+        self.installs(component, Places::on_library_path(self, component))
+    }
+
     /// Reads the copy at a known path.
     pub(crate) fn inspect(&self, component: Component, library: &Path) -> Install {
         let place = Place {

@@ -74,9 +74,19 @@ impl<'a> Places<'a> {
         places.list
     }
 
+    /// The folders of `LD_LIBRARY_PATH`.
+    pub fn on_library_path(search: &'a Search, component: Component) -> Vec<Place> {
+        let mut places = Self::new(search, component);
+        for dir in search.machine.dirs("LD_LIBRARY_PATH") {
+            places.lib_dir(&Origin::Path("LD_LIBRARY_PATH"), &dir);
+        }
+        places.list
+    }
+
     /// The places that are searched when nothing is set.
     pub fn usual(search: &'a Search, component: Component) -> Vec<Place> {
         let mut places = Self::new(search, component);
+        places.list = Self::on_library_path(search, component);
         places.environment();
         places.user();
         places.system();
@@ -85,9 +95,6 @@ impl<'a> Places<'a> {
 
     /// What the shell has activated.
     fn environment(&mut self) {
-        for dir in self.machine.dirs("LD_LIBRARY_PATH") {
-            self.lib_dir(&Origin::Path("LD_LIBRARY_PATH"), &dir);
-        }
         for (origin, site) in active_sites(self.machine) {
             self.site(&origin, &site);
         }

@@ -1,5 +1,7 @@
 //! Opening a library. Each case runs in a process of its own, with stand-ins built by `cc`.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::process::Command;
 use std::{env, thread};
 
@@ -39,8 +41,10 @@ fn tree_or_program() -> Tree {
 /// What the program says. A value that begins with `/` is a path in the tree.
 fn load(tree: &Tree, variables: &[(&str, &str)]) -> String {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
+    command.args(["--exact", thread::current().name().unwrap()]);
+    command.args(["--nocapture", "--include-ignored"]);
     command.env_clear().env("PLAY_PROGRAM", "1");
+    command.current_dir(tree.path("/"));
     for &(name, value) in variables {
         if value.starts_with('/') {
             command.env(name, tree.path(value));
@@ -127,14 +131,16 @@ fn a_call_that_the_winner_lacks_names_both_versions_and_the_path() {
 }
 
 #[test]
-fn the_order_is_setting_then_process_then_build_then_discovery() {
+fn the_order_is_setting_then_process_then_library_path_then_build_then_discovery() {
     let tree = tree_or_program();
+    let wheel = wheel_dir();
     let sources = [
         ("NCCL_LIB_DIR", "/a", "/a", "2.21.1"),
         ("NCCL_HOME", "/b", "/b/lib", "2.21.2"),
-        ("LD_PRELOAD", "libnccl.so.2", "/c", "2.21.3"),
-        ("BUILT_WITH", "/d/libnccl.so.2", "/d", "2.21.4"),
-        ("LD_LIBRARY_PATH", "/c", "/c", "2.21.3"),
+        ("LD_PRELOAD", "c/libnccl.so.2", "/c", "2.21.3"),
+        ("LD_LIBRARY_PATH", "/d", "/d", "2.21.4"),
+        ("BUILT_WITH", "/e/libnccl.so.2", "/e", "2.21.5"),
+        ("VIRTUAL_ENV", "/env", &wheel, "2.21.6"),
     ];
     sources
         .iter()
@@ -154,11 +160,50 @@ fn the_order_is_setting_then_process_then_build_then_discovery() {
             &tree,
             &[
                 ("BUILT_WITH", "/gone/libnccl.so.2"),
-                ("LD_LIBRARY_PATH", "/c"),
+                ("VIRTUAL_ENV", "/env"),
             ],
         ),
-        &["using 2.21.3"],
+        &["using 2.21.6"],
     );
+}
+
+#[test]
+fn the_builds_copy_is_passed_over_where_another_user_could_have_put_it() {
+    let tree = tree_or_program();
+    nccl(&tree, "/open/lib", "2.21.5", "11.8");
+    nccl(&tree, &wheel_dir(), "2.20.5", "11.8");
+    symlink(tree.path("/open/lib"), tree.path("/link")).unwrap();
+    let variables = [
+        ("BUILT_WITH", "/link/libnccl.so.2"),
+        ("VIRTUAL_ENV", "/env"),
+    ];
+    for (part, mode, chosen) in [
+        ("/open", 0o777, "2.20.5"),
+        ("/open", 0o1777, "2.21.5"),
+        ("/open/lib/libnccl.so.2", 0o757, "2.20.5"),
+    ] {
+        fs::set_permissions(tree.path(part), Permissions::from_mode(mode)).unwrap();
+        assert_mentions(load(&tree, &variables), &["using", chosen]);
+    }
+    assert_mentions(
+        load(&tree, &[("NCCL_LIB_DIR", "/link"), variables[0]]),
+        &["using 2.21.5"],
+    );
+}
+
+#[test]
+#[ignore = "it needs root, to give a folder away"]
+fn as_root_a_copy_in_another_users_folder_is_refused_with_the_remedy() {
+    let tree = tree_or_program();
+    nccl(&tree, "/theirs/lib", "2.21.5", "11.8");
+    chown(tree.path("/theirs"), Some(4321), None).unwrap();
+    let cause = format!("can change {}.", tree.path("/theirs").display());
+    let said = load(&tree, &[("BUILT_WITH", "/theirs/lib/libnccl.so.2")]);
+    assert!(!said.contains("using 2.21.5"), "{said}");
+    // The machine may have a copy of its own.
+    if !said.contains("using") {
+        assert_mentions(said, &[&cause, "NCCL_LIB_DIR"]);
+    }
 }
 
 #[test]
