@@ -44,6 +44,16 @@ pub enum Error {
         problem: String,
     },
 
+    /// A variable that turns something on or off has a value that means neither.
+    #[error("{variable} is {value:?}, which is neither 1 nor 0. Correct it, or unset it.")]
+    #[non_exhaustive]
+    BadSwitch {
+        /// The name of the environment variable.
+        variable: &'static str,
+        /// Its value.
+        value: String,
+    },
+
     /// The library is older than a version feature asks for.
     #[error(
         "this program needs {component} {needed:#} or newer, found {found} at {}. {}",

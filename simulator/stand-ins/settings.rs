@@ -109,9 +109,24 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
             ],
         ),
         faults: read("FAULT", Faults::SYNTAX).unwrap_or_default(),
-        check_leaks: read::<u8>("LEAKS", "0 or 1").is_some_and(|on| on != 0),
+        check_leaks: read("LEAKS", "1 or 0").is_some_and(|Switch(is_on)| is_on),
     }
 });
+
+/// On or off, in the words that all of gpucomm's switches take.
+struct Switch(bool);
+
+impl FromStr for Switch {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Ok(Self(true)),
+            "0" | "false" | "no" | "off" => Ok(Self(false)),
+            _ => Err(()),
+        }
+    }
+}
 
 /// A test that ran with a misspelt setting would prove nothing, so that ends the process.
 fn read<T: FromStr>(name: &str, expected: &str) -> Option<T> {

@@ -80,8 +80,20 @@ impl Search {
     /// Whether the user has overridden the matrix.
     #[doc(hidden)]
     pub fn allows_incompatible(&self) -> bool {
-        self.machine
-            .var(ALLOW_INCOMPATIBLE)
-            .is_some_and(|value| value != "0" && value != "false")
+        self.switch(ALLOW_INCOMPATIBLE).unwrap_or(false)
+    }
+
+    /// Whether a variable says yes. Unset, it says no.
+    pub(super) fn switch(&self, variable: &'static str) -> Result<bool, Error> {
+        let value = self.machine.var(variable).map(|it| it.to_string_lossy());
+        let value = value.as_deref().unwrap_or("0");
+        match value.to_ascii_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Ok(true),
+            "0" | "false" | "no" | "off" => Ok(false),
+            _ => Err(Error::BadSwitch {
+                variable,
+                value: value.to_owned(),
+            }),
+        }
     }
 }

@@ -23,7 +23,7 @@ pub use self::origin::Origin;
 use self::places::{Place, Places};
 pub use self::report::Report;
 pub use self::toolkit::Toolkit;
-use crate::{Component, Driver, Error, Version};
+use crate::{ALLOW_INCOMPATIBLE, Component, Driver, Error, Version};
 
 /// A search for libraries and toolkits. It reads files, and runs none of them.
 #[derive(Debug, Clone)]
@@ -172,6 +172,7 @@ impl Search {
 
     /// The places that the deciding variable stands for, after checking that it leads somewhere.
     fn settings(&self, component: Component) -> Result<Option<Vec<Place>>, Error> {
+        self.switch(ALLOW_INCOMPATIBLE)?;
         let Some(variable) = self.setting(component) else {
             return Ok(None);
         };

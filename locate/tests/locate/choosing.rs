@@ -81,16 +81,14 @@ fn a_build_that_the_driver_cannot_run_is_refused_with_the_package_to_install() {
         ],
     );
 
-    assert!(
-        search
-            .clone()
-            .env(ALLOW_INCOMPATIBLE, "0")
-            .find(Nccl)
-            .chosen
-            .is_err()
-    );
-    let forced = search.clone().env(ALLOW_INCOMPATIBLE, "1").chosen(Nccl);
-    assert_eq!(Status::of(&forced.findings), Status::Fail);
+    let with = |value| search.clone().env(ALLOW_INCOMPATIBLE, value);
+    for no in ["", "0", "no", "off", "False", "OFF"] {
+        assert!(matches!(with(no).refusal(Nccl), Error::Incompatible { .. }));
+    }
+    for yes in ["1", "yes", "On", "TRUE"] {
+        assert_eq!(Status::of(&with(yes).chosen(Nccl).findings), Status::Fail);
+    }
+    assert_mentions(with("nope").refusal(Nccl), &["\"nope\"", "neither 1 nor 0"]);
 
     tree.prefix(Nccl, "/usr", "2.27.3", "12.9");
     assert_eq!(search.version(Nccl), v("2.27.3"));
