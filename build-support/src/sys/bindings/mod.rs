@@ -54,7 +54,7 @@ pub(super) fn generate(
         );
         if is_binding(component, version) && !search.allows_incompatible() {
             bail!(
-                "{message}\nUse NVIDIA's own release of {component}. To try it all the same, set {ALLOW_INCOMPATIBLE}=1."
+                "{message}\nUse a release of {component} that this crate supports, or a newer gpucomm. To try it all the same, set {ALLOW_INCOMPATIBLE}=1."
             );
         }
         cargo::warn(message);
@@ -63,9 +63,7 @@ pub(super) fn generate(
     Ok(Some(declarations.types() + &newer))
 }
 
-/// Whether a difference stops the build. It only warns for a release that the matrix does not know,
-/// and for NVSHMEM 2, whose init attributes differ and are filled in by the shim.
+/// Whether a difference stops the build. NVSHMEM 2's init attributes differ, and the shim fills them in.
 fn is_binding(component: Component, version: Version) -> bool {
-    let known = component.supported().contains(&version);
-    known && !(component == Component::Nvshmem && version.major < 3)
+    !(component == Component::Nvshmem && version.major < 3)
 }
