@@ -17,6 +17,29 @@ fn labels(picture: &str) -> Vec<String> {
 }
 
 #[test]
+fn a_picture_replaces_only_a_picture() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let options = ["--svg", file.path().to_str().unwrap()];
+    let edited = "<?xml version=\"1.0\"?>\n<!-- edited -->\n<svg/>";
+    for (before, is_replaced) in [
+        (TABLE, false),
+        ("<html><svg/></html>", false),
+        (&picture(TABLE), true),
+        (edited, true),
+    ] {
+        std::fs::write(&file, before).unwrap();
+        let output = topo(TABLE, &options);
+        let after = std::fs::read_to_string(&file).unwrap();
+        if is_replaced {
+            assert_eq!((output.status.code(), after), (Some(0), picture(TABLE)));
+        } else {
+            assert_eq!((output.status.code(), &*after), (Some(2), before));
+            assert!(String::from_utf8_lossy(&output.stderr).contains("is no SVG"));
+        }
+    }
+}
+
+#[test]
 fn the_terminal_shows_sockets_switches_links_and_the_setting() {
     let expected = "\
 Socket 0  NUMA node 0, CPUs 0-15,32-47
