@@ -31,10 +31,14 @@ impl Loaded {
             path: path.to_owned(),
             reason,
         };
+        // Plugins load later from the same folder, so a link to it must not change under them.
+        let real_folder = path.parent().and_then(|folder| folder.canonicalize().ok());
+        let pinned = real_folder.zip(path.file_name());
+        let pinned = pinned.map_or_else(|| path.to_owned(), |(folder, name)| folder.join(name));
         // SAFETY: the initializers of these libraries have no preconditions. That a file of this
         // name is that library is the same trust that the dynamic loader places in its search path.
         let library =
-            unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL) }.map_err(|error| {
+            unsafe { Library::open(Some(&pinned), RTLD_LAZY | RTLD_LOCAL) }.map_err(|error| {
                 failed(
                     std::error::Error::source(&error)
                         .map_or_else(|| error.to_string(), ToString::to_string),

@@ -89,6 +89,10 @@ fn install_all(args: &Args, prefix: &Path) -> Result<()> {
             format!("{library} was not installed, and {home} is unchanged")
         })?;
         println!("Installed {} in {}", title(&install), home.display());
+        for copy in store.replaced(library) {
+            let copy = copy.display();
+            println!("Kept an earlier copy for running jobs. When they have ended, remove {copy}");
+        }
         advise(library, &home);
     }
     Ok(())

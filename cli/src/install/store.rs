@@ -1,7 +1,8 @@
 //! The folder that installs go into.
 //!
 //! `PREFIX/LIB` is a link into `PREFIX/.gpucomm`. An install fills a new folder there and then
-//! replaces the link in one step, so that the old copy works until the new one does.
+//! replaces the link in one step, so that the old copy works until the new one does. The old copy
+//! then stays, marked as replaced: a job on any host that shares the folder may still load its plugins.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -13,6 +14,9 @@ use rustix::fs::{FlockOperation, flock};
 use tempfile::TempDir;
 
 const COPIES: &str = ".gpucomm";
+
+/// A file in each copy that has been in use.
+const REPLACED: &str = "replaced";
 
 /// A prefix, locked against other installs.
 pub(super) struct Store {
@@ -69,31 +73,44 @@ impl Store {
 
     /// Makes `home`, which lies in `staging`, the copy in use.
     pub fn publish(&self, library: Component, staging: TempDir, home: &Path) -> Result<()> {
+        if let Some(old) = self.copies(library).find(|it| self.is_in_use(library, it)) {
+            File::create(old.join(REPLACED))?;
+        }
         let link = staging.path().join("link");
         symlink(home.strip_prefix(&self.prefix)?, &link)?;
         fs::rename(&link, self.home(library))?;
         let _ = staging.keep();
-        self.sweep(library);
         Ok(())
     }
 
-    /// Removes the copies that are not in use: the one replaced, and any that a killed install left.
+    /// The copies that were in use before the present one.
+    pub fn replaced(&self, library: Component) -> impl Iterator<Item = PathBuf> {
+        self.copies(library)
+            .filter(move |copy| !self.is_in_use(library, copy) && copy.join(REPLACED).exists())
+    }
+
+    /// Removes what a killed install has left, which no job can have loaded.
     fn sweep(&self, library: Component) {
-        let in_use = fs::read_link(self.home(library)).unwrap_or_default();
-        for entry in fs::read_dir(self.prefix.join(COPIES))
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let name = entry.file_name();
-            let is_copy = name
-                .to_string_lossy()
-                .starts_with(&format!("{}-", library.id()));
-            if is_copy && !in_use.starts_with(Path::new(COPIES).join(name)) {
+        for copy in self.copies(library) {
+            if !self.is_in_use(library, &copy) && !copy.join(REPLACED).exists() {
                 // What cannot be removed now only takes space, and is tried again next time.
-                let _ = fs::remove_dir_all(entry.path());
+                let _ = fs::remove_dir_all(copy);
             }
         }
+    }
+
+    fn copies(&self, library: Component) -> impl Iterator<Item = PathBuf> + use<> {
+        let start = format!("{}-", library.id());
+        let entries = fs::read_dir(self.prefix.join(COPIES)).into_iter();
+        entries
+            .flatten()
+            .flatten()
+            .filter(move |entry| entry.file_name().to_string_lossy().starts_with(&start))
+            .map(|entry| entry.path())
+    }
+
+    fn is_in_use(&self, library: Component, copy: &Path) -> bool {
+        fs::read_link(self.home(library)).is_ok_and(|home| self.prefix.join(home).starts_with(copy))
     }
 }
 

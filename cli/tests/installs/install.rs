@@ -85,15 +85,19 @@ fn an_install_is_found_with_no_setting_and_replaces_the_one_before() {
             .is_file()
     );
 
-    text(
+    let first = fs::canonicalize(home.path(".local/share/gpucomm/nccl/lib")).unwrap();
+    prints(
         &mut home.install("--from conda --version 2.21", "2.21.5"),
         0,
+        &["Kept an earlier copy"],
     );
     assert_mentions(
         &home.request(),
         &["conda create", "nccl=2.21.* cuda-version=12.*"],
     );
-    assert_eq!((home.found(), home.copies()), ("2.21.5".to_owned(), 1));
+    assert_eq!((home.found(), home.copies()), ("2.21.5".to_owned(), 2));
+    text(&mut home.install("", "2.22.3"), 0);
+    assert!(first.join("libnccl.so.2").is_file());
 }
 
 #[test]
@@ -143,7 +147,7 @@ fn an_interrupted_install_leaves_the_old_one_working_and_keeps_others_out_meanwh
         );
     }
     text(&mut home.install("", "2.21.5"), 0);
-    assert_eq!((home.found(), home.copies()), ("2.21.5".to_owned(), 1));
+    assert_eq!((home.found(), home.copies()), ("2.21.5".to_owned(), 2));
 }
 
 #[test]

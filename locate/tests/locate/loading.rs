@@ -1,9 +1,10 @@
 //! Opening a library. Each case runs in a process of its own, with stand-ins built by `cc`.
 
+use std::ffi::{CStr, c_char};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::process::Command;
-use std::{env, thread};
+use std::{env, mem, thread};
 
 use gpucomm_locate::Component::{Nccl, Nvshmem};
 use gpucomm_locate::{ALLOW_INCOMPATIBLE, Loader, Search};
@@ -23,6 +24,14 @@ fn play_program() {
             let function = nccl.function("ncclCommRegister", v("2.19"));
             let function = function.map_err(|error| error.to_string());
             println!("using {}; {function:?}", nccl.version());
+            if let Some(origin) = nccl.symbol(c"origin") {
+                // SAFETY: a test's stand-in defines it with this type, and returns a C string.
+                let origin = unsafe {
+                    let origin: extern "C" fn() -> *const c_char = mem::transmute(origin);
+                    CStr::from_ptr(origin())
+                };
+                println!("plugins beside {origin:?}");
+            }
         }
         Err(error) => println!("refused: {error}"),
     }
@@ -218,6 +227,21 @@ fn a_later_install_takes_over_from_a_copy_that_the_build_fell_back_on() {
     ];
     assert_mentions(load(&tree, &variables), &["using 2.21.5"]);
     assert_mentions(load(&tree, &variables[..2]), &["using 2.16.2"]);
+}
+
+#[test]
+fn a_library_keeps_its_own_folder_for_plugins_whatever_becomes_of_a_link() {
+    let tree = tree_or_program();
+    let source = "#define _GNU_SOURCE
+         #include <dlfcn.h>
+         int ncclGetVersion(int *version) { *version = 22105; return 0; }
+         const char *origin(void) { Dl_info it; dladdr(origin, &it); return it.dli_fname; }";
+    compile(&tree, "/first/lib/libnccl.so.2", source, &[]);
+    symlink("first", tree.path("/current")).unwrap();
+    assert_mentions(
+        load(&tree, &[("NCCL_HOME", "/current")]),
+        &["plugins beside", "/first/lib/libnccl.so.2"],
+    );
 }
 
 #[test]
