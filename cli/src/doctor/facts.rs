@@ -20,7 +20,7 @@ pub(super) struct Facts<'a> {
     pub gdrcopy: Reading<LoadedLibrary>,
     pub verbs: Reading<()>,
     pub launchers: Option<Vec<Launcher>>,
-    pub settings: Settings,
+    pub settings: Settings<'a>,
     /// Linux's release.
     pub kernel: Option<String>,
     /// The names of its modules; `None` if neither procfs nor sysfs shows any.

@@ -45,8 +45,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
 
-    /// Save what was read into a new folder for a bug report, without host names, addresses and
-    /// serial numbers
+    /// Save what was read into a new folder for a bug report, without host names, addresses,
+    /// serial numbers and the values of settings that no check reads
     #[arg(long, value_name = "DIR")]
     capture: Option<PathBuf>,
 

@@ -79,8 +79,9 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
     let adapters: Vec<_> = nics.iter().map(|nic| nic.name.clone()).collect();
     let mut findings = Vec::new();
     let mut checked = 0;
-    for (name, (value, file)) in &settings.values {
-        let Some(rule) = rule(name).filter(|_| !value.is_empty()) else {
+    for (name, file) in settings.names() {
+        let Some(rule) = rule(name) else { continue };
+        let Some(value) = settings.get(name).filter(|value| !value.is_empty()) else {
             continue;
         };
         checked += 1;

@@ -1,8 +1,10 @@
 //! Saves what was read of a machine, without what would identify it.
 
-use std::fs;
-use std::net::{Ipv4Addr, Ipv6Addr};
-use std::os::unix::fs::symlink;
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,17 +12,20 @@ use anyhow::{Context, Result};
 use super::pci;
 use super::tree::{Entry, FACTS, Tree, edit_strings};
 
-/// Settings whose values are host names or addresses end in one of these.
-const HOST_SETTINGS: [&str; 4] = ["_COMM_ID", "_HOSTID", "_ADDR", "_SESSION_ID"];
-
 impl Tree {
     /// Writes everything that has been read so far into `folder`, as a tree for [`Tree::open`].
     pub(crate) fn capture(&self, folder: &Path) -> Result<()> {
         const HOST_NAME: &str = "proc/sys/kernel/hostname";
         let mut scrubber = Scrubber {
             host: self.value(HOST_NAME).unwrap_or_default(),
+            settings: self.settings_read.lock().clone(),
             uuids: Vec::new(),
         };
+        fs::create_dir_all(folder)
+            .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)))
+            .with_context(|| format!("cannot write {}", folder.display()))?;
+        let mut private = fs::File::options();
+        private.write(true).create_new(true).mode(0o600);
         let mut seen = self.seen.lock();
         seen.remove(Path::new(HOST_NAME));
         let mut save = |path: &Path, entry: &Entry| {
@@ -29,7 +34,7 @@ impl Tree {
             match entry {
                 Entry::Folder => fs::create_dir_all(target),
                 Entry::Link(to) => symlink(to, target),
-                Entry::File(bytes) => fs::write(target, scrubber.file(path, bytes)),
+                Entry::File(bytes) => private.open(target)?.write_all(&scrubber.file(path, bytes)),
             }
         };
         seen.iter().try_for_each(|(path, entry)| {
@@ -41,6 +46,8 @@ impl Tree {
 
 struct Scrubber {
     host: String,
+    /// The settings whose values are kept. Any other may hold a plugin's key.
+    settings: BTreeSet<String>,
     /// The first digits of each GPU UUID met, whose place here numbers its stand-in.
     uuids: Vec<String>,
 }
@@ -67,13 +74,18 @@ impl Scrubber {
                 .take(1)
                 .flat_map(|line| line.split('(').next())
                 .collect(),
-            "nccl.conf" => keep(&|line| line.starts_with("NCCL_"))
+            "nccl.conf" => text
                 .lines()
-                .map(|line| self.text(line) + "\n")
+                .map(str::trim)
+                .filter(|line| line.starts_with("NCCL_"))
+                .map(|line| self.text(self.setting(line)) + "\n")
                 .collect(),
             _ if path.parent().is_some_and(|folder| folder.ends_with("gids")) => gid(text.trim()),
             _ if path.starts_with(FACTS) => {
                 let mut value = serde_json::from_slice(bytes).unwrap_or_default();
+                if name == "environment.json" {
+                    self.environment(&mut value);
+                }
                 edit_strings(&mut value, &mut |text| self.text(text));
                 format!("{value:#}\n")
             }
@@ -82,19 +94,30 @@ impl Scrubber {
         scrubbed.into_bytes()
     }
 
-    fn text(&mut self, text: &str) -> String {
-        let setting = text.split_once('=').map(|(name, _)| name.trim());
-        if let Some(name) =
-            setting.filter(|name| HOST_SETTINGS.iter().any(|end| name.ends_with(end)))
-        {
-            return format!("{name}=HOST");
+    fn environment(&self, environment: &mut serde_json::Value) {
+        for list in ["variables", "user_file"] {
+            if let Some(lines) = environment.get_mut(list) {
+                edit_strings(lines, &mut |line| self.setting(line).to_owned());
+            }
         }
+    }
+
+    /// The whole of a line `NAME=value` if a check has read it, and else only the name.
+    fn setting<'a>(&self, line: &'a str) -> &'a str {
+        let ends_name = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+        let name = line.split(ends_name).next().unwrap_or_default();
+        let is_read = self.settings.contains(name) && line[name.len()..].starts_with('=');
+        if is_read { line } else { name }
+    }
+
+    fn text(&mut self, text: &str) -> String {
+        let text = without_addresses(text);
         let in_word = |c: char| c.is_alphanumeric() || c == '-';
         let short_host = self.host.split('.').next().unwrap_or_default().to_owned();
         let text = if self.host.contains('.') {
             text.replace(&self.host, "HOST")
         } else {
-            text.to_owned()
+            text
         };
         let mut scrubbed = String::new();
         for piece in text.split_inclusive(|c| !in_word(c)) {
@@ -103,6 +126,7 @@ impl Scrubber {
                 Some((kind @ ("GPU-" | "MIG-"), digits)) if is_uuid(digits) => {
                     kind.to_owned() + &self.uuid(digits)
                 }
+                _ if names_a_mac(word) => word[..3].to_owned() + "000000000000",
                 _ if !word.is_empty() && word == short_host => "HOST".into(),
                 _ => word.into(),
             };
@@ -120,6 +144,30 @@ impl Scrubber {
         });
         format!("{number:08x}-0000-0000-0000-000000000000")
     }
+}
+
+/// An address may stand in a library's last words, or by mistake in a setting that is checked.
+fn without_addresses(text: &str) -> String {
+    let parts_words = |c: char| c.is_whitespace() || ",=()<>'\"".contains(c);
+    let scrub = |piece: &str| {
+        let word = piece
+            .trim_end_matches(parts_words)
+            .trim_end_matches([':', '.']);
+        match word.parse::<IpAddr>().is_ok() || word.parse::<SocketAddr>().is_ok() {
+            true => "ADDRESS".to_owned() + &piece[word.len()..],
+            false => piece.to_owned(),
+        }
+    };
+    text.split_inclusive(parts_words).map(scrub).collect()
+}
+
+/// Whether udev has named an interface for its hardware address, as in `enx0a1122334455`.
+fn names_a_mac(word: &str) -> bool {
+    word.split_at_checked(3).is_some_and(|(kind, digits)| {
+        ["enx", "wlx", "wwx", "ibx"].contains(&kind)
+            && digits.len() >= 12
+            && digits.chars().all(|c| c.is_ascii_hexdigit())
+    })
 }
 
 fn is_uuid(digits: &str) -> bool {

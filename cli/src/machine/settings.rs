@@ -45,17 +45,19 @@ impl Environment {
     }
 }
 
-pub(crate) struct Settings {
+/// Tells its tree which values are read, since a capture keeps no others.
+pub(crate) struct Settings<'a> {
+    tree: &'a Tree,
     /// By name: the value, and the file that set it.
-    pub values: BTreeMap<String, (String, Option<&'static str>)>,
+    values: BTreeMap<String, (String, Option<&'static str>)>,
     /// The network interfaces that have an address.
     pub interfaces: Option<Vec<String>>,
     /// False for a tree that was saved without the environment.
     pub is_complete: bool,
 }
 
-impl Settings {
-    pub(crate) fn read(tree: &Tree) -> Result<Self> {
+impl<'a> Settings<'a> {
+    pub(crate) fn read(tree: &'a Tree) -> Result<Self> {
         let environment = tree.fact("environment", Environment::read)?;
         let is_complete = environment.is_some();
         let environment = environment.unwrap_or_default();
@@ -75,13 +77,20 @@ impl Settings {
                 .extend(settings.map(|(name, value)| (name.to_owned(), (value.to_owned(), file))));
         }
         Ok(Self {
+            tree,
             values,
             interfaces: environment.interfaces,
             is_complete,
         })
     }
 
+    /// The name of each setting, and the file that set it.
+    pub(crate) fn names(&self) -> impl Iterator<Item = (&str, Option<&'static str>)> {
+        self.values.iter().map(|(name, (_, file))| (&**name, *file))
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        self.tree.settings_read.lock().insert(name.to_owned());
         self.values.get(name).map(|(value, _)| value.as_str())
     }
 }

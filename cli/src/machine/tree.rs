@@ -1,6 +1,6 @@
 //! The file system as the doctor sees it: `/`, or a folder that stands for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -30,6 +30,8 @@ pub(crate) struct Tree {
     saved: Option<PathBuf>,
     /// By path below the root, with no link in it but the last component.
     pub(super) seen: Mutex<BTreeMap<PathBuf, Entry>>,
+    /// The settings whose values a check has asked for.
+    pub(super) settings_read: Mutex<BTreeSet<String>>,
 }
 
 impl Tree {
@@ -41,6 +43,7 @@ impl Tree {
         Ok(Self {
             saved: root.map(Path::to_owned),
             seen: Mutex::default(),
+            settings_read: Mutex::default(),
         })
     }
 

@@ -1,6 +1,7 @@
 //! `--capture` and `--root`.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::*;
@@ -63,12 +64,14 @@ fn a_capture_keeps_the_findings_and_drops_what_identifies_the_machine() {
         )
         .file(
             "etc/nccl.conf",
-            "# ask on rack7-node3\nNCCL_RAS_ADDR=head5:28028\n",
+            "# ask on rack7-node3\nNCCL_RAS_ADDR=head5:28028\nNCCL_KEY secret1\n NCCL_IB_TC=300\n",
         )
         .nvml(json!([{"uuid": "GPU-12ab34cd-5678-9abc-def0-123456789abc"}]))
         .environment(&[
             "CUDA_VISIBLE_DEVICES=GPU-12ab",
             "NCCL_COMM_ID=head5:1234",
+            "NVSHMEM_PLUGIN_TOKEN=secret2",
+            "NCCL_SOCKET_IFNAME=10.9.8.7,enx0a11deadbeef",
             "NCCL_DEBUG_FILE=/logs/rack7-node3.txt",
             "NCCL_TOPO_FILE=/rack7-node3.corp.example/t",
         ]);
@@ -91,9 +94,15 @@ fn a_capture_keeps_the_findings_and_drops_what_identifies_the_machine() {
         "12ab",
         "4455",
         "0a01:0203",
+        "secret",
+        "10.9.8.7",
+        "deadbeef",
     ] {
         assert!(!contents.contains(secret), "{secret} was saved");
     }
+    assert!(contents.contains("NVSHMEM_PLUGIN_TOKEN") && contents.contains("NCCL_IB_TC=300"));
+    let mode = |path| fs::metadata(saved.path(path)).unwrap().permissions().mode() & 0o777;
+    assert_eq!((mode("new"), mode("new/etc/nccl.conf")), (0o700, 0o600));
     Report::of(gpucomm().args(["doctor", "--root"]).arg(saved.path("new")))
         .expect("acs", "warn", &["0x001d"])
         .expect("roce-gid", "pass", &["index 7"])
