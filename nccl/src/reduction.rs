@@ -16,7 +16,8 @@ pub enum ReduceOp {
     Max,
     /// The smallest value.
     Min,
-    /// The sum divided by the number of ranks.
+    /// [`Sum`](Self::Sum) divided by the number of ranks. Several ranks cannot average 8-bit integers,
+    /// whose sum would wrap.
     Avg,
 }
 

@@ -6,8 +6,8 @@ use gpucomm_buffer::{DataType, Lease};
 use super::call::{Call, Combine, Kind};
 use super::single_rank;
 use crate::library::require;
-use crate::reduction::reducible;
-use crate::{Communicator, Error, Reduction, Result, Version};
+use crate::reduction::{Operator, reducible};
+use crate::{Communicator, Error, ReduceOp, Reduction, Result, Version};
 
 /// The checks on one operation's arguments.
 #[derive(Clone, Copy)]
@@ -115,6 +115,15 @@ impl<'a> Args<'a> {
             1 => single_rank::operator(self.name, op.operator(), data_type)?,
             _ => op.operator(),
         };
+        if matches!(data_type, DataType::I8 | DataType::U8)
+            && matches!(operator, Operator::BuiltIn(ReduceOp::Avg))
+        {
+            let problem = format!(
+                "NCCL would add {data_type} in 8 bits, where an average's sum overflows; convert \
+                 to a 32-bit type"
+            );
+            return Err(Error::usage(self.name, problem));
+        }
         Ok((operator, reducible(data_type).ok_or_else(unsupported)?))
     }
 

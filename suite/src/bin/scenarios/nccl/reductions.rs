@@ -115,6 +115,9 @@ fn with_operator<T: Number>(suite: &mut Suite, f: &Fixture, model: Model, op: im
                     return expect_error(run(1), "cannot scale FP8 on a single rank");
                 }
             }
+            if matches!(T::TYPE, DataType::I8 | DataType::U8) && model == Model::Avg && size > 1 {
+                return expect_error(run(1), "sum overflows");
+            }
             each_size(run)
         });
     };
