@@ -3,7 +3,7 @@
 //! When NVSHMEM cannot serve an allocation it exits or unmaps the whole heap, so the record must
 //! tell beforehand. Where it cannot know, it assumes the worst.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use crate::{Error, Result};
@@ -22,16 +22,18 @@ pub(crate) struct Capacity {
     pub granularity: Option<u64>,
 }
 
-#[derive(Debug)]
-struct Block {
-    end: u64,
-    is_retired: bool,
-}
-
+/// No method visits every block, so that many allocations take linear time.
 #[derive(Debug)]
 pub(crate) struct Heap {
     capacity: Capacity,
-    blocks: BTreeMap<u64, Block>,
+    origin: u64,
+    /// Each block's end, by its start.
+    blocks: BTreeMap<u64, u64>,
+    /// The length and the start of each space between two blocks.
+    gaps: BTreeSet<(u64, u64)>,
+    used: u64,
+    /// The blocks that this PE has dropped, by their offset from `origin`, which all PEs share.
+    retired: BTreeSet<i64>,
     /// The addresses that have been handed out at some time, and so are backed by memory.
     backed: Range<u64>,
 }
@@ -41,61 +43,73 @@ impl Heap {
     pub fn new(capacity: Capacity, origin: u64) -> Self {
         Self {
             capacity,
+            origin,
             blocks: BTreeMap::new(),
+            gaps: BTreeSet::new(),
+            used: 0,
+            retired: BTreeSet::new(),
             backed: origin..origin,
         }
     }
 
     pub fn insert(&mut self, start: u64, bytes: u64) {
         let end = start + bytes.next_multiple_of(MIN_ALIGN);
-        self.blocks.insert(
-            start,
-            Block {
-                end,
-                is_retired: false,
-            },
-        );
+        let [whole, before, after] = self.gaps_around(start..end);
+        whole.inspect(|gap| _ = self.gaps.remove(gap));
+        self.gaps.extend(before.into_iter().chain(after));
+        self.blocks.insert(start, end);
+        self.used += end - start;
         self.backed = self.backed.start.min(start)..self.backed.end.max(end);
+    }
+
+    fn remove(&mut self, start: u64) {
+        let Some(end) = self.blocks.remove(&start) else {
+            return;
+        };
+        let [whole, before, after] = self.gaps_around(start..end);
+        for gap in before.iter().chain(&after) {
+            self.gaps.remove(gap);
+        }
+        self.gaps.extend(whole);
+        self.used -= end - start;
+    }
+
+    /// The gap that holds a free `range`, and its parts before and after that.
+    fn gaps_around(&self, range: Range<u64>) -> [Option<(u64, u64)>; 3] {
+        let from = self.blocks.range(..range.start).next_back().map(|it| *it.1);
+        let to = self.blocks.range(range.start..).next().map(|it| *it.0);
+        [(from, to), (from, Some(range.start)), (Some(range.end), to)]
+            .map(|(from, to)| Some((to?.saturating_sub(from?), from?)))
     }
 
     /// Notes that this PE has dropped the block at `start`.
     pub fn retire(&mut self, start: u64) {
-        if let Some(block) = self.blocks.get_mut(&start) {
-            block.is_retired = true;
+        if self.blocks.contains_key(&start) {
+            self.retired.insert(start.wrapping_sub(self.origin) as i64);
         }
     }
 
-    /// One bit for each block, set if this PE has retired it.
-    pub fn retired(&self) -> Vec<u64> {
-        let mut words = vec![0; self.blocks.len().div_ceil(64)];
-        for (index, block) in self.blocks.values().enumerate() {
-            words[index / 64] |= u64::from(block.is_retired) << (index % 64);
-        }
-        words
+    /// The blocks that this PE has retired, in order.
+    pub fn retired(&self) -> Vec<i64> {
+        self.retired.iter().copied().collect()
     }
 
-    /// Removes the blocks that every one of `retired` marks, and returns their addresses.
-    pub fn remove_agreed(&mut self, retired: &[&[u64]]) -> Vec<u64> {
-        let is_agreed = |index: usize| {
-            retired.iter().all(|pe| {
-                pe.get(index / 64)
-                    .is_some_and(|word| word >> (index % 64) & 1 == 1)
-            })
+    /// Removes the blocks that are in every PE's list, and returns their addresses.
+    pub fn remove_agreed(&mut self, retired: &[&[i64]]) -> Vec<u64> {
+        let is_agreed = |offset: &&i64| retired.iter().all(|pe| pe.binary_search(offset).is_ok());
+        let candidates = retired.first().copied().unwrap_or_default();
+        let remove = |offset: &i64| {
+            let start = self.origin.wrapping_add_signed(*offset);
+            self.retired.remove(offset);
+            self.remove(start);
+            start
         };
-        let blocks = self.blocks.keys().enumerate();
-        let agreed: Vec<u64> = blocks
-            .filter(|&(i, _)| is_agreed(i))
-            .map(|(_, &at)| at)
-            .collect();
-        for start in &agreed {
-            self.blocks.remove(start);
-        }
-        agreed
+        candidates.iter().filter(is_agreed).map(remove).collect()
     }
 
     pub fn contains(&self, range: &Range<u64>) -> bool {
         let block = self.blocks.range(..=range.start).next_back();
-        block.is_some_and(|(_, block)| range.end <= block.end)
+        block.is_some_and(|(_, &end)| range.end <= end)
     }
 
     /// Checks that NVSHMEM can serve an allocation. `free` is each rank's free GPU memory.
@@ -107,11 +121,7 @@ impl Heap {
         } = self.capacity;
         let slack = if align > MIN_ALIGN { align } else { 0 };
         let needed = bytes.min(u64::MAX / 4).next_multiple_of(MIN_ALIGN) + slack;
-        let used: u64 = self
-            .blocks
-            .iter()
-            .map(|(start, block)| block.end - start)
-            .sum();
+        let used = self.used;
         let must_grow = !self.has_gap(needed, self.backed.end);
         let has_room = !must_grow || self.has_gap(needed, self.backed.start.saturating_add(limit));
         if used + needed > limit || !has_room {
@@ -138,12 +148,14 @@ impl Heap {
 
     /// Whether `needed` bytes in a row are free below `end`.
     fn has_gap(&self, needed: u64, end: u64) -> bool {
-        let ends = self.blocks.values().map(|block| block.end);
-        let gap_starts = [self.backed.start].into_iter().chain(ends);
-        let gap_ends = self.blocks.keys().copied().chain([end]);
-        gap_starts
-            .zip(gap_ends)
-            .any(|(from, to)| to.saturating_sub(from) >= needed)
+        let first = self.blocks.first_key_value().map_or(end, |it| *it.0);
+        let last = self.blocks.last_key_value().map_or(end, |it| *it.1);
+        let widest = self.gaps.last().map_or(0, |gap| gap.0);
+        let outer = [
+            first.saturating_sub(self.backed.start),
+            end.saturating_sub(last),
+        ];
+        outer.into_iter().fold(widest, u64::max) >= needed
     }
 }
 
@@ -174,17 +186,32 @@ mod tests {
         second.retire(BASE + MIB);
         let marks = [first.retired(), second.retired()];
         assert_eq!(first.remove_agreed(&[&marks[0], &marks[1]]), [BASE + MIB]);
-        assert_eq!(first.retired(), [0b01]);
+        assert_eq!(first.retired(), [0]);
     }
 
     #[test]
     fn the_limit_counts_alignment_and_fragmentation() {
         let mut heap = heap(None);
-        heap.remove_agreed(&[&[0b010]]);
+        heap.remove_agreed(&[&[MIB as i64]]);
         assert!(heap.admit(5 * MIB, 1, &[0]).is_ok());
         for (bytes, align) in [(5 * MIB + 1, 1), (5 * MIB, 4096), (u64::MAX, 2 * MIB)] {
             let refusal = heap.admit(bytes, align, &[0]);
             assert!(matches!(refusal, Err(Error::HeapFull { used, .. }) if used == 2 * MIB));
+        }
+    }
+
+    #[test]
+    fn gaps_join_and_part_as_blocks_go_and_come() {
+        let mut heap = heap(Some(4 * MIB));
+        (3..6).for_each(|index| heap.insert(BASE + index * MIB, MIB));
+        let widest = |heap: &Heap| (0..8).rfind(|&it| heap.admit(it * MIB, 1, &[0]).is_ok());
+        for (index, expected) in [(1, 1), (3, 1), (2, 3), (0, 4)] {
+            heap.remove_agreed(&[&[index * MIB as i64]]);
+            assert_eq!(widest(&heap), Some(expected));
+        }
+        for (index, expected) in [(0, 3), (2, 1), (1, 1), (3, 0)] {
+            heap.insert(BASE + index * MIB, MIB);
+            assert_eq!(widest(&heap), Some(expected));
         }
     }
 
@@ -199,7 +226,7 @@ mod tests {
     #[test]
     fn a_freed_block_is_reused_on_a_full_gpu() {
         let mut heap = heap(Some(4 * MIB));
-        heap.remove_agreed(&[&[0b010]]);
+        heap.remove_agreed(&[&[MIB as i64]]);
         assert!(heap.admit(MIB, 1, &[0]).is_ok());
         assert!(heap.admit(MIB + 1, 1, &[0]).is_err());
     }
