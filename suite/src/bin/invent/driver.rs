@@ -124,9 +124,6 @@ impl Driver {
             command.arg("--share-gpu");
             command.args((!self.uses_mps(program)).then_some("--no-mps"));
             command.args(machine.sockets.then_some("--sockets"));
-            // The clients of one MPS server share its hardware queues, and 128 are too many.
-            let queues = if program.ranks <= 4 { "16" } else { "8" };
-            command.env("CUDA_DEVICE_MAX_CONNECTIONS", queues);
             // Each of NCCL's channels costs time and memory, of which many jobs on one GPU are short.
             command.env("NCCL_MAX_CTAS", "2");
             return;

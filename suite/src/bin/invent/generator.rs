@@ -17,7 +17,7 @@
 //!   drops a communicator. No thread copies to the host before its stream is idle. The executor
 //!   allocates, uploads and loads NVSHMEM's kernels before the first step.
 //! - **The program's streams do not share a hardware queue**, since they are the first that a rank
-//!   makes, and the driver asks CUDA for at least 8 queues.
+//!   makes, and CUDA has 8 queues by default.
 //!
 //! Any thread may make a communicator's first call, since NCCL connects on streams of its own.
 

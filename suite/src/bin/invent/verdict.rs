@@ -76,6 +76,12 @@ impl Judge<'_> {
         matches!(self.program.fault(), Some((rank, Fault::Gpu | Fault::GpuThenStall)) if rank == self.rank)
     }
 
+    /// When one thread calls `exit`, CUDA shuts down under the others.
+    fn has_outlived_cuda(&self, blame: &Blame) -> bool {
+        matches!(self.program.fault(), Some((rank, Fault::Exit | Fault::Quit)) if rank == self.rank)
+            && blame.message.contains("CUDA_ERROR_DEINITIALIZED")
+    }
+
     fn event(&self, event: &Event) -> Option<String> {
         match event {
             &Event::Read(step, got) => {
@@ -90,7 +96,7 @@ impl Judge<'_> {
             }
             Event::Error(blame) | Event::Stuck(blame) => {
                 let is_right = match blame.culprit {
-                    None => self.has_gpu_fault(),
+                    None => self.has_gpu_fault() || self.has_outlived_cuda(blame),
                     culprit => culprit == self.faulty(),
                 };
                 (!is_right).then(|| format!("blamed {:?}: {}", blame.culprit, blame.message))
