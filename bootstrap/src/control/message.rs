@@ -91,37 +91,24 @@ pub(crate) enum Update {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ToMember {
-    Gathered {
-        channel: ChannelId,
-        number: u64,
-        values: Result<Vec<ByteBuf>, TooLarge>,
-    },
-    Inquire(ChannelId),
-    Failed(ChannelId, Failure),
+    About(ChannelId, Notice),
     /// Fails every channel. Those that the culprit holds up through others come with the chain.
     JobFailed(Failure, Vec<(ChannelId, Vec<Waiter>)>),
     /// Answers `AskRelease`, once no rank can take the unfinished data for a result.
     Release(u64),
-    /// Also goes to the rank that left, which may then forget the channel.
-    Left {
-        channel: ChannelId,
-        rank: usize,
-        departure: Departure,
-    },
     /// Answers `Goodbye`.
     Farewell,
 }
 
-impl ToMember {
-    pub fn channel(&self) -> Option<ChannelId> {
-        match *self {
-            Self::Gathered { channel, .. }
-            | Self::Inquire(channel)
-            | Self::Failed(channel, _)
-            | Self::Left { channel, .. } => Some(channel),
-            _ => None,
-        }
-    }
+/// News for the members of a channel.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    /// The number of an exchange, and its result.
+    Gathered(u64, Result<Vec<ByteBuf>, TooLarge>),
+    Inquire,
+    Failed(Failure),
+    /// Also goes to the rank that left, which may then forget the channel.
+    Left(usize, Departure),
 }
 
 /// The `index`-th transfer from one rank to another.

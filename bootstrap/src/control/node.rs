@@ -30,7 +30,7 @@ pub(super) struct Node {
     pub member: Arc<Member>,
     terms: Terms,
     hub: Option<Hub>,
-    recovery: Recovery,
+    pub recovery: Recovery,
     /// These two are times for which the process has run.
     hub_heard: Duration,
     last_tick: Duration,
@@ -105,11 +105,6 @@ impl Node {
         let is_done = is_deserted || self.is_hub_lost && self.member.state().reported.goodbye;
         self.member.conclude(verdict, is_released, is_done);
         !is_done
-    }
-
-    #[cfg(test)]
-    pub fn has_left_behind(&self, rank: usize) -> bool {
-        self.recovery.is_left_behind(rank)
     }
 
     /// Whether this rank may come to hold a link to every other.

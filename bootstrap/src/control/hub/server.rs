@@ -13,7 +13,7 @@ use super::{
 };
 use crate::control::{
     Failure,
-    message::{ChannelId, ToHub, ToMember, Update},
+    message::{ChannelId, Notice, ToHub, ToMember, Update},
 };
 
 pub(crate) struct Hub {
@@ -109,8 +109,8 @@ impl Hub {
         let Some(view) = self.views.get_mut(&channel) else {
             if let Update::Overdue(wait) = update {
                 let verdict = "every rank has left, so the library itself is stuck".into();
-                let failure = wait.blame(Vec::new(), verdict, String::new());
-                self.send(vec![rank], ToMember::Failed(channel, failure));
+                let notice = Notice::Failed(wait.blame(Vec::new(), verdict, String::new()));
+                self.send(vec![rank], ToMember::About(channel, notice));
             }
             return;
         };
@@ -125,16 +125,16 @@ impl Hub {
     }
 
     /// Sends the members of a channel what its view has concluded.
-    fn announce(&mut self, channel: ChannelId, mut message: ToMember) {
+    fn announce(&mut self, channel: ChannelId, mut notice: Notice) {
         let view = &self.views[&channel];
-        if let ToMember::Failed(_, failure) = &mut message {
+        if let Notice::Failed(failure) = &mut notice {
             self.stalls.explain(failure, view, &self.views);
         }
-        self.send(view.audience(&message), message);
+        self.send(view.audience(&notice), ToMember::About(channel, notice));
     }
 
     fn send(&mut self, audience: Vec<usize>, message: ToMember) {
-        if let ToMember::Failed(..) = message {
+        if let ToMember::About(_, Notice::Failed(_)) = message {
             (audience.iter()).for_each(|&rank| self.releases.note_failure_sent(rank));
         }
         self.outbox.push((audience, message));

@@ -13,7 +13,7 @@ use crate::{
         Failure, Waiter,
         failure::Overdue,
         message::{
-            Call, ChannelId, Departure, HERALDED, INQUIRY, Progress, TOTAL_LIMIT, ToMember,
+            Call, ChannelId, Departure, HERALDED, INQUIRY, Notice, Progress, TOTAL_LIMIT, ToMember,
             TooLarge, Transfer, Update,
         },
     },
@@ -68,8 +68,8 @@ impl ChannelView {
     }
 
     /// Of those that have left, a message concerns only one that may still wait for a teardown.
-    pub fn audience(&self, message: &ToMember) -> Vec<usize> {
-        let is_failure = matches!(message, ToMember::Failed(..));
+    pub fn audience(&self, notice: &Notice) -> Vec<usize> {
+        let is_failure = matches!(notice, Notice::Failed(_));
         let concerned = self.views.iter().filter(|(_, it)| is_failure || !it.left);
         concerned.map(|(&rank, _)| rank).collect()
     }
@@ -111,22 +111,17 @@ impl ChannelView {
             fewest.min(departure.progress.collectives),
             were_drained && departure.drained,
         );
-        let channel = self.id;
-        let news = ToMember::Left {
-            channel,
-            rank,
-            departure,
-        };
+        let news = Notice::Left(rank, departure);
         let is_early = self.members.len() - self.present <= HERALDED;
         let mut audience = if is_early || self.heralded != (fewest, were_drained) {
             self.audience(&news)
         } else {
-            view.late_news = Some(news.clone());
+            view.late_news = Some(ToMember::About(self.id, news.clone()));
             let partners = self.views[&rank].partners.iter().copied();
             partners.filter(|it| !self.views[it].left).collect()
         };
         audience.push(rank);
-        outbox.push((audience, news));
+        outbox.push((audience, ToMember::About(self.id, news)));
     }
 
     /// A member that has transfers with another must hear when that one leaves, or has left.
@@ -141,19 +136,13 @@ impl ChannelView {
     }
 
     /// Takes a member's news, and gives what all members must then be told.
-    pub fn handle(&mut self, rank: usize, update: Update, outbox: &mut Outbox) -> Option<ToMember> {
+    pub fn handle(&mut self, rank: usize, update: Update, outbox: &mut Outbox) -> Option<Notice> {
         let view = self.views.get_mut(&rank)?;
         match update {
-            Update::Leave(departure) => {
-                self.depart(rank, departure, outbox);
-                None
-            }
-            Update::Rename(name) => {
-                self.name = name;
-                None
-            }
-            _ if self.failed => None,
-            Update::Stuck(_) => None,
+            Update::Leave(departure) => self.depart(rank, departure, outbox),
+            Update::Rename(name) => self.name = name,
+            _ if self.failed => {}
+            Update::Stuck(_) => {}
             Update::Contribute {
                 number,
                 call,
@@ -165,30 +154,30 @@ impl ChannelView {
                     .entry(number)
                     .or_default()
                     .insert(rank, (call, value));
-                self.complete(number)
+                return self.complete(number);
             }
-            Update::Transfer(transfer, call) => self.pair(rank, transfer, call),
+            Update::Transfer(transfer, call) => return self.pair(rank, transfer, call),
             Update::Progress(progress) => {
                 if view.progress != progress {
                     view.progress = progress.clone();
                     self.stalled.remove(&rank);
                     self.note_partners(rank, &progress, outbox);
                 }
-                None
             }
             Update::History { records, waits_in } => {
                 (view.history, view.waits_in) = (Some(records), waits_in);
                 let is_complete = !self.views.values().any(MemberView::is_silent);
-                is_complete.then(|| self.conclude())?
+                return is_complete.then(|| self.conclude())?;
             }
-            Update::Overdue(wait) => self.inquire(Question::Overdue(wait)),
-            Update::Fail(failure) => self.fail(failure),
+            Update::Overdue(wait) => return self.inquire(Question::Overdue(wait)),
+            Update::Fail(failure) => return self.fail(failure),
         }
+        None
     }
 
     /// Looks for members that have stalled or strayed. They may be blocked where no wait of ours
     /// can see it.
-    pub fn tick(&mut self, elapsed: Duration, timeout: Duration) -> Option<ToMember> {
+    pub fn tick(&mut self, elapsed: Duration, timeout: Duration) -> Option<Notice> {
         if self.failed {
             return None;
         }
@@ -213,7 +202,7 @@ impl ChannelView {
         None
     }
 
-    fn complete(&mut self, number: u64) -> Option<ToMember> {
+    fn complete(&mut self, number: u64) -> Option<Notice> {
         if self.gatherings.get(&number)?.len() < self.views.len() {
             return None;
         }
@@ -227,14 +216,10 @@ impl ChannelView {
         let values = values.and_then(|values| {
             TooLarge::check(values.iter().map(|it| it.len()).sum(), TOTAL_LIMIT).map(|()| values)
         });
-        Some(ToMember::Gathered {
-            channel: self.id,
-            number,
-            values,
-        })
+        Some(Notice::Gathered(number, values))
     }
 
-    fn pair(&mut self, rank: usize, transfer: Transfer, call: Call) -> Option<ToMember> {
+    fn pair(&mut self, rank: usize, transfer: Transfer, call: Call) -> Option<Notice> {
         let Some(other) = self.transfers.remove(&transfer) else {
             self.transfers.insert(transfer, call);
             return None;
@@ -252,13 +237,13 @@ impl ChannelView {
         self.fail(Failure::mismatch(index, from.max(to), detail))
     }
 
-    fn inquire(&mut self, question: Question) -> Option<ToMember> {
+    fn inquire(&mut self, question: Question) -> Option<Notice> {
         let is_first = self.inquiry.is_none();
         self.inquiry.get_or_insert((question, Duration::ZERO));
-        is_first.then_some(ToMember::Inquire(self.id))
+        is_first.then_some(Notice::Inquire)
     }
 
-    fn conclude(&mut self) -> Option<ToMember> {
+    fn conclude(&mut self) -> Option<Notice> {
         let failure = match self.inquiry.take()?.0 {
             Question::Overdue(wait) => {
                 diagnosis::timeout(&self.kind, &self.name, wait, &self.views)
@@ -280,10 +265,10 @@ impl ChannelView {
         self.fail(failure)
     }
 
-    fn fail(&mut self, failure: Failure) -> Option<ToMember> {
+    fn fail(&mut self, failure: Failure) -> Option<Notice> {
         self.failed = true;
         self.gatherings.clear();
         self.transfers.clear();
-        Some(ToMember::Failed(self.id, failure))
+        Some(Notice::Failed(failure))
     }
 }

@@ -67,9 +67,7 @@ impl Member {
     /// Fails the job with the failure that this rank has met, if any, so that no rank waits for it.
     pub fn spread_cause(&self) {
         let cause = self.state().cause.clone();
-        cause
-            .into_iter()
-            .for_each(|cause| self.fail_job(cause, &[]));
+        cause.into_iter().for_each(|it| self.fail_job(it, &[]));
     }
 
     /// The failure that this rank has only just met, and so is probably reacting to.

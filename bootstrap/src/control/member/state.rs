@@ -16,7 +16,7 @@ use crate::{
     control::{
         Failure,
         channel::ChannelState,
-        message::{ChannelId, ToMember},
+        message::{ChannelId, Notice},
     },
     recovery::Verdict,
 };
@@ -45,7 +45,7 @@ pub(crate) struct Member {
 pub(crate) struct State {
     pub channels: Vec<Arc<ChannelState>>,
     /// News of channels that other members opened sooner than this rank.
-    pub early: HashMap<ChannelId, Vec<ToMember>>,
+    pub early: HashMap<ChannelId, Vec<Notice>>,
     /// What has failed the whole job.
     pub failure: Option<Failure>,
     /// The failure to which this rank may be reacting, should it give up.

@@ -60,9 +60,9 @@ pub(crate) fn serve(
         }
         for token in events.iter().map(|event| event.token()) {
             let arrival = listener.handle::<Hello>(token, poll.registry());
-            let seated = match arrival.map_err(|error| cannot_accept()(error))? {
-                None | Some(Err(Rejection::Io(_) | Rejection::Job { .. })) => Ok(()),
-                Some(Err(rejection)) => Err(rejection.to_string()),
+            match arrival.map_err(|error| cannot_accept()(error))? {
+                None | Some(Err(Rejection::Io(_) | Rejection::Job { .. })) => {}
+                Some(Err(rejection)) => warn_once(&mut refusal, rejection.to_string()),
                 Some(Ok((hello, mut connection))) => {
                     let mut answer = |answer| connection.send_now(Frame::new(&answer));
                     if let Some(obstacle) = &obstacle {
@@ -76,11 +76,7 @@ pub(crate) fn serve(
                     } else if let Err(reason) = guests.seat(hello, connection) {
                         warn_once(&mut refusal, reason);
                     }
-                    Ok(())
                 }
-            };
-            if let Err(reason) = seated {
-                warn_once(&mut refusal, reason);
             }
             let Some(guest) = guests.find(token) else {
                 continue;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::control::{
     hub::Hub,
-    message::{Departure, HERALDED, Progress, ToHub, ToMember, Traffic, Update},
+    message::{Departure, HERALDED, Notice, Progress, ToHub, ToMember, Traffic, Update},
 };
 
 const SIZE: usize = 2 * HERALDED;
@@ -13,7 +13,8 @@ const SIZE: usize = 2 * HERALDED;
 fn audience(hub: &mut Hub, rank: usize, update: Update) -> Vec<usize> {
     hub.handle(rank, ToHub::About(1, update));
     let news = hub.outbox.drain(..);
-    let departures = news.filter(|(_, message)| matches!(message, ToMember::Left { .. }));
+    let departures =
+        news.filter(|(_, message)| matches!(message, ToMember::About(_, Notice::Left(..))));
     departures.flat_map(|(audience, _)| audience).collect()
 }
 

@@ -11,8 +11,8 @@ use crate::{
         failure::Overdue,
         hub::Hub,
         message::{
-            Call, Departure, Message, Progress, Record, Step, ToHub, ToMember, TooLarge, Traffic,
-            Transfer, Update,
+            Call, Departure, Message, Notice, Progress, Record, Step, ToHub, ToMember, TooLarge,
+            Traffic, Transfer, Update,
         },
     },
     net::Frame,
@@ -197,7 +197,7 @@ fn no_sequence_of_messages_breaks_the_hub_or_fails_the_job_twice() {
             count(|message| matches!(message, ToMember::JobFailed(..))) <= SIZE,
             "seed {seed}"
         );
-        gathered += count(|message| matches!(message, ToMember::Gathered { .. }));
+        gathered += count(|message| matches!(message, ToMember::About(_, Notice::Gathered(..))));
     }
     assert!(gathered > 0);
 }

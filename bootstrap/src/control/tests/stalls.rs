@@ -7,7 +7,7 @@ use crate::{
     control::{
         failure::Overdue,
         hub::Hub,
-        message::{Departure, Progress, ToHub, ToMember, Update},
+        message::{Departure, Notice, Progress, ToHub, ToMember, Update},
     },
 };
 
@@ -56,7 +56,7 @@ fn time_out(hub: &mut Hub, rank: usize) -> Error {
         );
     }
     match hub.outbox.pop() {
-        Some((_, ToMember::Failed(_, failure))) => failure.into(),
+        Some((_, ToMember::About(_, Notice::Failed(failure)))) => failure.into(),
         other => panic!("the hub's last word is {other:?}"),
     }
 }

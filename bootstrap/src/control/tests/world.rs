@@ -244,7 +244,9 @@ impl World {
         for (rank, &port) in job.by_rank.iter().enumerate() {
             let session = sessions.iter().find(|it| it.port == port);
             let is_told = session.is_some_and(|it| it.channel.lock().gpu.is_none());
-            let is_left_behind = sessions.iter().any(|it| it.node.has_left_behind(rank));
+            let is_left_behind = sessions
+                .iter()
+                .any(|it| it.node.recovery.is_left_behind(rank));
             assert!(
                 is_told || is_left_behind || !self.wires.is_open(port),
                 "work was released before rank {rank} was told"
