@@ -15,6 +15,7 @@ fn with_fault(ranks: usize, fault: &str) -> Simulation {
 fn an_error_of_nccls_names_the_call_and_reaches_the_peers() {
     with_fault(2, "ncclAllReduce@1=3").run(|job| {
         let (comm, mut values) = connect(job)?;
+        job.barrier()?;
         let result = comm
             .all_reduce_in_place(&mut values, Sum)
             .and_then(|()| comm.synchronize());
