@@ -65,6 +65,7 @@ impl Comparison {
             self.comm.with_stream(&plain)?,
             connect_cudarc(&self.job, &plain)?,
         );
+        let second = Communicator::connect(&self.job, &plain)?;
         let buffer = self.zeros(256)?;
         let at = vec![self.address(&buffer)];
         // SAFETY: `buffer` holds 256 elements and outlives the timing.
@@ -94,6 +95,12 @@ impl Comparison {
         let mut raw = unsafe { RawBuffer::<f32>::new(self.address(&buffer), 256) };
         contenders.push(repeat("gpucomm, raw", self.stream(), CALLS, move || {
             Ok(self.comm.all_reduce_in_place(&mut raw, Sum)?)
+        }));
+        let mut turns = [&ours, &second].into_iter().cycle();
+        let mut common = plain.alloc_zeros::<f32>(256)?;
+        contenders.push(repeat("gpucomm, two in turn", &plain, CALLS, move || {
+            let comm = turns.next().expect("a cycle has no end");
+            Ok(comm.all_reduce_in_place(&mut common, Sum)?)
         }));
         // What each call asks CUDA: whether its context is current, and whether it is captured.
         contenders.push(repeat("context query alone", &plain, CALLS, || {
