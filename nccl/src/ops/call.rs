@@ -168,7 +168,7 @@ impl Call<'_> {
 
     /// The operator, if this only scales a single rank's values.
     #[inline]
-    fn single_rank_scaling(&self) -> Option<Combine> {
+    pub(super) fn single_rank_scaling(&self) -> Option<Combine> {
         match self.kind {
             Kind::AllReduce(by) | Kind::Reduce(by, _) | Kind::ReduceScatter(by)
                 if matches!(by.0, Operator::PreMulSum(_)) && self.comm.size() == 1 =>

@@ -14,6 +14,7 @@ mod group;
 mod record;
 mod single_rank;
 mod submit;
+mod trivial;
 
 pub(crate) use check::Args;
 pub use graph::{Capture, Graph};

@@ -9,6 +9,7 @@ use gpucomm_buffer::stream::{bind, order};
 use nccl_sys::{ncclResult_t, ncclSimInfo_t};
 
 use super::call::{Call, Kind};
+use super::trivial;
 use crate::comm::{Core, Stop, in_lock_order, locked_all};
 use crate::library::{Status, status_of};
 use crate::{Communicator, Error, Result};
@@ -40,7 +41,7 @@ pub(crate) fn launch(call: Call<'_>, leases: &mut [Lease<'_>]) -> Result<()> {
     let launched = core.locked(call.name, || {
         comm.before_launch();
         // SAFETY: the communicator is locked and active, and the stream is its own.
-        if unsafe { call.issue(comm.op_stream.raw) }? == Status::InProgress {
+        if unsafe { issue(&call, comm.op_stream.raw) }? == Status::InProgress {
             // SAFETY: as above.
             unsafe { wait_for_launch(core, call.name) }?;
         }
@@ -70,7 +71,7 @@ pub(crate) fn submit(
     // Even a capture or an estimate may wait for the peers, while NCCL connects to them.
     let announced = calls.iter().try_for_each(Call::announce);
     let launches = calls.iter().filter(|_| is_launch).map(|call| call.comm);
-    let mut issue = || {
+    let mut issue_locked = || {
         launches.clone().for_each(Communicator::before_launch);
         // SAFETY: `locked_all` locks every communicator and checks that it is active.
         let estimate = unsafe { issue_group(calls, purpose) }?;
@@ -80,7 +81,8 @@ pub(crate) fn submit(
             .fold(Ok(()), Result::and)?;
         Ok(estimate)
     };
-    let submitted = announced.and_then(|()| locked_all(users(calls), calls[0].name, &mut issue));
+    let submitted =
+        announced.and_then(|()| locked_all(users(calls), calls[0].name, &mut issue_locked));
     let submitted = submitted.map_err(|error| abandon(users(calls), error));
     if !matches!(purpose, Purpose::Capture(_)) {
         calls
@@ -162,8 +164,41 @@ fn users<'a>(calls: &[Call<'a>]) -> impl Iterator<Item = &'a Core> + Clone {
 
 /// # Safety
 ///
+/// As for [`Call::issue`], but a call that bypasses NCCL needs no group.
+#[inline(always)]
+unsafe fn issue(call: &Call<'_>, stream: CUstream) -> Result<Status> {
+    // SAFETY: the caller's promises cover both.
+    unsafe {
+        match trivial::bypasses_nccl(call) {
+            true => trivial::issue(call, stream).map(|()| Status::Done),
+            false => call.issue(stream),
+        }
+    }
+}
+
+/// # Safety
+///
 /// Every communicator of `calls` is locked and active.
 unsafe fn issue_group(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
+    let spans_communicators = in_lock_order(users(calls)).nth(1).is_some();
+    let issue_all = || {
+        calls.iter().try_for_each(|call| {
+            let stream = match purpose {
+                Purpose::Capture(stream) => stream,
+                _ => call.comm.op_stream.raw,
+            };
+            if spans_communicators {
+                // NCCL reads a default stream as that of the current context.
+                bind(&call.comm.core.context)?;
+            }
+            // SAFETY: the caller holds the locks, the stream is live, and a group is open unless
+            // every call bypasses NCCL.
+            unsafe { issue(call, stream) }.map(drop)
+        })
+    };
+    if calls.iter().all(trivial::bypasses_nccl) {
+        return issue_all().map(|()| Duration::ZERO);
+    }
     let library = calls[0].comm.core.raw.library;
     let end = library.ncclGroupEnd()?;
     let simulate = match purpose {
@@ -174,19 +209,7 @@ unsafe fn issue_group(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> 
     status_of(library, "ncclGroupStart", unsafe {
         library.ncclGroupStart()?()
     })?;
-    let spans_communicators = in_lock_order(users(calls)).nth(1).is_some();
-    let issued = calls.iter().try_for_each(|call| {
-        let stream = match purpose {
-            Purpose::Capture(stream) => stream,
-            _ => call.comm.op_stream.raw,
-        };
-        if spans_communicators {
-            // NCCL reads a default stream as that of the current context.
-            bind(&call.comm.core.context)?;
-        }
-        // SAFETY: the caller holds the locks, the stream is live, and the group is open.
-        unsafe { call.issue(stream) }.map(drop)
-    });
+    let issued = issue_all();
     let mut info = ncclSimInfo_t::new(library.version());
     // SAFETY: this thread opened the group, and `info` is initialized.
     let status = unsafe { simulate.map_or_else(|| end(), |simulate| simulate(&mut info)) };

@@ -70,3 +70,30 @@ fn an_old_library_names_both_versions_and_stays_usable() {
             Ok(comm.barrier()?)
         });
 }
+
+#[test]
+fn calls_that_need_no_peer_stay_out_of_a_release_that_leaks_for_them() {
+    let calls = ["AllReduce", "AllGather", "AlltoAll", "GroupStart"];
+    let would_end_it = calls.map(|call| format!("nccl{call}=exit")).join(",");
+    Simulation::new(2)
+        .env("GPUCOMM_SIM_NCCL", "2.28.9")
+        .env("GPUCOMM_SIM_FAULT", would_end_it)
+        .run(|job| {
+            let (comm, ones) = connect(job)?;
+            let stream = comm.stream();
+            let (none, mut empty) = (stream.null::<f32>()?, stream.null::<f32>()?);
+            comm.all_reduce_in_place(&mut empty, Sum)?;
+            comm.all_to_all_uneven(&none, &[0, 0], &mut empty, &[0, 0])?;
+
+            let alone = comm.split(Some(job.rank()), 0, &Config::new())?.unwrap();
+            let zeros = || stream.alloc_zeros::<f32>(8).map(Shared::new);
+            let (mut eager, mut grouped, mut replayed) = (zeros()?, zeros()?, zeros()?);
+            alone.all_reduce(&ones, &mut eager, Sum)?;
+            alone.group(|group| group.all_gather(&eager, &mut grouped))?;
+            alone
+                .capture(|graph| graph.step(|step| step.all_to_all(&grouped, &mut replayed)))?
+                .launch()?;
+            assert_eq!(stream.clone_dtoh(&replayed)?, [1.0; 8]);
+            Ok(())
+        });
+}

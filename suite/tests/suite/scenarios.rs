@@ -53,11 +53,8 @@ fn buffers_dropped_in_flight_stay_valid_however_late_streams_run() {
 }
 
 #[test]
-fn on_one_rank_of_a_library_that_drops_the_end_of_a_scaled_buffer() {
-    passes(
-        1,
-        "GPUCOMM_SIM_NCCL=2.28.9 scenarios nccl/all_reduce nccl/reduce",
-    );
+fn on_one_rank_of_a_library_that_leaks_and_drops_the_end_of_a_scaled_buffer() {
+    passes(1, "GPUCOMM_SIM_NCCL=2.28.9 scenarios nccl");
 }
 
 #[test]

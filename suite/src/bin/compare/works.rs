@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result};
 use cudarc::nccl::{Comm, Id, ReduceOp};
-use nccl::{Buckets, Communicator, Job, RawBuffer, Sum, UniqueId};
+use nccl::{Buckets, Communicator, Job, RawBuffer, Sum, UniqueId, Version};
 use nvshmem::World;
 
 use crate::baseline::{C, Torch};
@@ -57,6 +57,10 @@ impl Comparison {
     /// With one rank an all-reduce in place launches nothing, so its time is the host's alone.
     pub fn host(&self) -> Result<()> {
         const CALLS: usize = 5000;
+        if (Version::new(2, 27, 0)..Version::new(2, 29, 7)).contains(&nccl::version()?) {
+            println!("skipped: the host's cost, since we bypass this NCCL on a single rank");
+            return Ok(());
+        }
         let context = CudaContext::new(self.stream().context().ordinal())?;
         // SAFETY: the buffers of this context are used on one stream only.
         unsafe { context.disable_event_tracking() };
