@@ -54,6 +54,8 @@ pub struct Buckets<T: Element> {
     buckets: Vec<Range<usize>>,
     fills: Vec<Fill>,
     is_first_round: bool,
+    /// Whether a round has finished, and no tensor of the next is ready.
+    is_finished: bool,
     /// How many tensors at the front are ready, and how many buckets are launched, in this round.
     leading: usize,
     launched: usize,
@@ -145,6 +147,7 @@ impl<T: Element> Buckets<T> {
             base,
             fills: tensors.iter().map(|_| Fill::default()).collect(),
             is_first_round: true,
+            is_finished: false,
             tensors,
             buckets,
             leading: 0,
@@ -219,6 +222,7 @@ impl<T: Element> Buckets<T> {
                 .count();
         self.launch(leading)?;
         (self.fills[index].is_ready, self.leading) = (true, leading);
+        self.is_finished = false;
         Ok(())
     }
 
@@ -313,7 +317,7 @@ impl<T: Element> Buckets<T> {
         self.fills
             .iter_mut()
             .for_each(|fill| fill.end_round(is_first));
-        (self.leading, self.launched) = (0, 0);
+        (self.leading, self.launched, self.is_finished) = (0, 0, true);
         Ok(())
     }
 
@@ -321,9 +325,9 @@ impl<T: Element> Buckets<T> {
     ///
     /// # Errors
     ///
-    /// Returns [`Error::Usage`] if there is no tensor `index`, or it is ready in a round that has
-    /// not finished. Returns [`Error::Length`] unless `dst` is as long as the tensor. See also the
-    /// [common errors](Communicator#common-errors).
+    /// Returns [`Error::Usage`] if there is no tensor `index`, if no round has finished, or if
+    /// the next one has begun. Returns [`Error::Length`] unless `dst` is as long as the tensor. See
+    /// also the [common errors](Communicator#common-errors).
     ///
     /// # Examples
     ///
@@ -342,7 +346,13 @@ impl<T: Element> Buckets<T> {
     /// ```
     pub fn unpack(&self, index: usize, dst: &mut impl BufferMut<Element = T>) -> Result<()> {
         const NAME: &str = "unpack";
-        self.check_unready(NAME, index)?;
+        self.comm.core.check()?;
+        self.range(NAME, index)?;
+        if !self.is_finished {
+            let problem =
+                format!("tensor {index} is not reduced in this round; call `finish` first");
+            return Err(Error::usage(NAME, problem));
+        }
         let dst = dst.lease_mut(self.comm.stream())?.tentative();
         self.copy(NAME, index, &mut [dst], Way::Out)
     }

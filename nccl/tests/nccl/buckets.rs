@@ -93,3 +93,23 @@ fn a_view_that_is_filled_through_a_kept_address_is_summed() {
         Ok(())
     });
 }
+
+#[test]
+fn a_tensor_is_unpacked_only_between_rounds() {
+    late(2).run(|job| {
+        let (comm, ones) = connect(job)?;
+        let mut buckets = Buckets::new(&comm, &[8, 8], Sum)?;
+        let mut sum = comm.stream().alloc_zeros::<f32>(8)?;
+        assert_error(buckets.unpack(1, &mut sum), &["tensor 1", "`finish`"]);
+        for _ in 0..2 {
+            for index in 0..2 {
+                buckets.pack(index, &ones)?;
+                assert_error(buckets.unpack(1, &mut sum), &["tensor 1", "`finish`"]);
+            }
+            buckets.finish()?;
+            buckets.unpack(1, &mut sum)?;
+            assert_eq!(comm.stream().clone_dtoh(&sum)?, [2.0; 8]);
+        }
+        Ok(())
+    });
+}
