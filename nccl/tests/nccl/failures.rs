@@ -34,7 +34,8 @@ fn an_error_of_nccls_names_the_call_and_reaches_the_peers() {
 
 #[test]
 fn an_error_in_the_background_is_found_by_a_check() {
-    with_fault(1, "ncclCommGetAsyncError=6").run(|job| {
+    // Connecting asks first.
+    with_fault(1, "ncclCommGetAsyncError#2=6").run(|job| {
         assert_error(
             connect(job)?.0.check(),
             &["remote process", "a peer has exited"],
