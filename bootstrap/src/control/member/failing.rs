@@ -30,9 +30,11 @@ impl Member {
     pub fn fail_channel(&self, channel: &ChannelState, failure: Failure, announce: bool) {
         let failure = failure.began_on(channel.id);
         self.record_failure(channel, &failure, announce);
+        // An earlier failure may be on its way to the family, and must not be overtaken.
+        let failure = channel.failure.get().unwrap_or(&failure);
         for other in self.channels() {
             if Arc::ptr_eq(&other.family, &channel.family) {
-                self.record_failure(&other, &failure, announce);
+                self.record_failure(&other, failure, announce);
             }
         }
         self.wake();
