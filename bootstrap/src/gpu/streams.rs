@@ -1,7 +1,8 @@
 //! Where on each stream the work of each communicator or team ends.
 //!
 //! Recording an event after every operation would cost too much. So work counts as reaching to the
-//! end of its stream until another owner launches there or somebody asks, and gets its marker then.
+//! end of its stream until another owner launches there, another thread takes up a stream, or somebody
+//! asks. It gets its marker then.
 
 use std::sync::{
     Arc, Weak,
@@ -126,9 +127,13 @@ impl TrackedStream {
     /// Notes that `owner` launches here. Before the launch, that ends the work of all others.
     #[cold]
     pub(super) fn open(&self, owner: Owner, is_before_launch: bool) {
-        let mut all = self.work.lock();
         // The per-thread handle names another stream on each thread, so nothing follows from it.
-        if is_before_launch && is_same(self.raw, self.raw) {
+        let ends_others = is_before_launch && is_same(self.raw, self.raw);
+        if ends_others && self.last_thread.load(Relaxed) != told::thread_key() {
+            self.close_work_of_other_threads();
+        }
+        let mut all = self.work.lock();
+        if ends_others {
             for work in all.iter_mut().filter(|work| work.owner != owner) {
                 // Work that cannot be marked stays open, which errs on the safe side.
                 let _ = self.close(work);
@@ -138,6 +143,22 @@ impl TrackedStream {
         (work.is_open, work.end, work.caller) = (true, None, Caller::current());
         self.last.store(owner, Relaxed);
         self.last_thread.store(told::thread_key(), Relaxed);
+    }
+
+    /// A buffer that this thread uses may hold up other streams. Work that is still open there would
+    /// then look unfinished, and its thread, which may only be waiting for this one, untold.
+    fn close_work_of_other_threads(&self) {
+        let streams = Vec::from_iter(STREAMS.lock().iter().filter_map(Weak::upgrade));
+        let is_foreign = |other: &&Arc<Self>| {
+            other.stream.context() == self.stream.context()
+                && is_same(other.raw, other.raw)
+                && other.last_thread.load(Relaxed) != told::thread_key()
+        };
+        for other in streams.iter().filter(is_foreign) {
+            for work in other.work.lock().iter_mut() {
+                let _ = other.close(work);
+            }
+        }
     }
 
     /// Marks the end of all that the stream holds now, which also ends the work of `user`.

@@ -108,3 +108,27 @@ fn communicators_that_share_resources_fail_together() {
         Ok(stranger.barrier()?)
     });
 }
+
+/// The worker's read holds up the main thread's stream, on which all work has long finished.
+#[test]
+fn a_thread_that_only_waits_for_a_worker_need_not_be_told() {
+    patient(2).env("GPUCOMM_GRACE", "3").run(|job| {
+        let (comm, mut values) = connect(job)?;
+        let side = comm.with_stream(&job.device()?.new_stream()?)?;
+        let mut sum = side.stream().alloc_zeros::<f32>(values.len())?;
+        comm.all_reduce_in_place(&mut values, Sum)?;
+        comm.stream().synchronize()?;
+        if job.rank() == 1 {
+            pause(1000);
+            comm.abort();
+            return Ok(());
+        }
+        let worker = || {
+            side.all_reduce(&values, &mut sum, Sum)?;
+            let mut checks = std::iter::repeat_with(|| job.check()).inspect(|_| pause(10));
+            assert_error(checks.find(Result::is_err).unwrap(), &["rank 1"]);
+            Ok(side.stream().synchronize()?)
+        };
+        thread::scope(|scope| scope.spawn(worker).join().unwrap())
+    });
+}
