@@ -1,4 +1,4 @@
-//! Telling the hub of GPU work that stands still, so that it can trace a stall through the streams.
+//! Telling the hub of GPU work and calls that stand still, so that it can trace a stall through them.
 
 use std::{sync::Arc, time::Instant};
 
@@ -27,9 +27,12 @@ impl StuckWatch {
 
     pub fn look_at(&mut self, user: &GpuUser) {
         self.ends.retain(|end| end.is_reached() == Ok(false));
-        let is_due = self.marked.elapsed() >= user.member().timeout / MARKINGS;
-        let is_stuck = is_due && !self.ends.is_empty();
-        if is_due && !is_stuck {
+        let patience = user.member().timeout / MARKINGS;
+        let is_due = self.marked.elapsed() >= patience;
+        // A call that connects to its peers waits for them with nothing on the GPU.
+        let is_blocked = user.channel.lock().blocking.has_lasted(patience);
+        let is_stuck = is_blocked || is_due && !self.ends.is_empty();
+        if is_due && self.ends.is_empty() {
             let ends = user.ends_and_callers().into_iter();
             self.ends.extend(ends.filter_map(|(end, _)| end.ok()));
             self.marked = Instant::now();

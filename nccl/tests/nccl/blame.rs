@@ -258,3 +258,40 @@ fn a_replay_that_one_rank_skips_is_not_blamed_on_the_hardware() {
         Ok(())
     });
 }
+
+/// Ranks 1 and 2 have agreed on their first operation, and rank 1 waits in NCCL to connect.
+#[test]
+fn a_stall_is_traced_through_a_call_that_waits_to_connect() {
+    let simulation = patient(4).env("GPUCOMM_TIMEOUT", "6");
+    simulation.env("GPUCOMM_CHECK", "1").run(|job| {
+        let ((world, mut first), rank) = (connect(job)?, job.rank());
+        let mut second = first.clone();
+        let pair = |low: usize| {
+            let is_member = (low..=low + 1).contains(&rank);
+            world.split(is_member.then_some(0), 0, &Config::new())
+        };
+        let mut pairs = [pair(0)?, pair(1)?, pair(2)?].into_iter().flatten();
+        let (lower, upper) = (pairs.next().unwrap(), pairs.next());
+        let outcome = match (rank, &upper) {
+            (0, _) => lower.barrier(),
+            (1, Some(upper)) => {
+                pause(700);
+                upper.all_reduce_in_place(&mut first, Sum)
+            }
+            (2, Some(upper)) => {
+                pause(700);
+                lower.group(|group| {
+                    group.all_reduce_in_place(&mut first, Sum)?;
+                    group.on(upper).all_reduce_in_place(&mut second, Sum)
+                })
+            }
+            _ => {
+                pause(10_000);
+                return Ok(());
+            }
+        };
+        let error = outcome.unwrap_err();
+        assert_eq!(error.culprit(), Some(3), "{error}");
+        Ok(())
+    });
+}

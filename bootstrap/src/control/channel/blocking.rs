@@ -35,6 +35,11 @@ impl BlockingCalls {
         self.calls.retain(|call| call.ticket != ticket);
     }
 
+    /// Whether a call has been in progress for so long.
+    pub fn has_lasted(&self, time: Duration) -> bool {
+        self.calls.first().is_some_and(|call| call.age >= time)
+    }
+
     /// Whether a call that is no launch is in progress.
     pub fn is_in_call(&self) -> bool {
         self.calls
