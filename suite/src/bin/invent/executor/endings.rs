@@ -7,7 +7,7 @@ use super::calls::Handle;
 use super::{Logged, Rank, setup};
 use crate::journal::Event;
 use crate::model;
-use crate::program::{Ending, Wait};
+use crate::program::{Ending, Resource, Step, Wait};
 
 impl Rank<'_> {
     /// `outcome` is that of the steps. A rank that has gone on succeeds.
@@ -23,6 +23,7 @@ impl Rank<'_> {
             Ending::Idle if healthy.contains(&self.log.rank) => {
                 if outcome.is_err() {
                     self.abort_all(0);
+                    self.outwait_dropped_work();
                 }
                 self.go_on_with_idle(healthy).map_err(log)
             }
@@ -43,6 +44,17 @@ impl Rank<'_> {
             if let Some(Handle::Nccl(comm)) = &*handle.lock() {
                 comm.abort();
             }
+        }
+    }
+
+    /// A communicator that was dropped early cannot be aborted. Its work may yet fail, and that would
+    /// spread to whatever is then in flight.
+    fn outwait_dropped_work(&self) {
+        let mut steps = self.program.steps.iter();
+        if steps.any(|(_, step)| matches!(step, Step::Drop(Resource::Comm(_)))) {
+            // Each communicator can bring one more failure.
+            let mut settled = self.comms.iter().map(|_| self.settle(Wait::Poll));
+            settled.any(|it| it.map_err(|error| self.log.error(error)).is_ok());
         }
     }
 
