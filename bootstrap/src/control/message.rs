@@ -76,7 +76,7 @@ pub(crate) enum Update {
     Transfer(Transfer, Call),
     Progress(Progress),
     Rename(String),
-    /// Whether the member's GPU has stood still in the channel's work for a good part of the deadline.
+    /// Whether the member's GPU work or call on the channel has stood still for much of the deadline.
     Stuck(bool),
     /// Answers `Inquire`, straight after a `Progress`.
     History {

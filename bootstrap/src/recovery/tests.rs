@@ -10,10 +10,12 @@ use stateright::{Checker, Model, Property};
 
 use super::paxos::{Acceptor, Ballot, Progress, Proposal, Quorum, Reply, Request, Standing, Team};
 
+type Rule = fn(&[Standing]) -> Option<Quorum>;
+
 struct Vote {
     size: usize,
     ballots: usize,
-    rule: fn(&[Standing]) -> Option<Quorum>,
+    rule: Rule,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -140,18 +142,19 @@ impl Model for Vote {
     }
 }
 
+fn explore(size: usize, ballots: usize, rule: Rule) -> impl Checker<Vote> {
+    let vote = Vote {
+        size,
+        ballots,
+        rule,
+    };
+    vote.checker().spawn_dfs().join()
+}
+
 #[test]
 fn no_order_of_events_chooses_two_teams() {
     for (size, ballots) in [(2, 3), (3, 2), (4, 2)] {
-        let rule = Quorum::of;
-        let checker = Vote {
-            size,
-            ballots,
-            rule,
-        }
-        .checker()
-        .spawn_dfs()
-        .join();
+        let checker = explore(size, ballots, Quorum::of);
         checker.assert_properties();
         let states = checker.unique_state_count();
         println!("{size} ranks and {ballots} ballots: {states} states");
@@ -167,16 +170,7 @@ fn without_the_majority_rule_the_check_finds_two_jobs() {
             is_partial: standings.contains(&Standing::Unknown),
         })
     }
-    let (size, ballots, rule) = (3, 2, anyone as fn(&[Standing]) -> _);
-    let checker = Vote {
-        size,
-        ballots,
-        rule,
-    }
-    .checker()
-    .spawn_dfs()
-    .join();
-    checker.assert_any_discovery("one job");
+    explore(3, 2, anyone).assert_any_discovery("one job");
 }
 
 #[test]

@@ -134,10 +134,7 @@ fn a_job_on_one_host_listens_on_loopback_however_its_address_is_spelt() {
             let root = format!("{}:{port}", hosts[rank]);
             Running::start(program.command().envs(plain_variables(rank, 2, &root)))
         });
-        ranks
-            .map(Running::finish)
-            .iter()
-            .for_each(Outcome::assert_healthy);
+        assert_healthy(ranks);
     });
 }
 

@@ -131,10 +131,7 @@ fn ranks_share_the_secret_of_their_home_or_are_told_what_to_set() {
     for token in ["none", "a secret"] {
         let start = |(rank, home)| pair.start(rank, &[home, ("GPUCOMM_TOKEN", token)]);
         let ranks = [(0, ours), (1, theirs)].map(start);
-        ranks
-            .map(Running::finish)
-            .iter()
-            .for_each(Outcome::assert_healthy);
+        assert_healthy(ranks);
     }
 
     let secret = folders[0].path().join(".gpucomm/secret");
@@ -159,10 +156,7 @@ fn ranks_of_one_machine_need_no_home_as_root() {
         command.envs(plain_variables(rank, 2, "localhost:29500"));
         program.start_under(command.env("HOME", "/proc/nonesuch"))
     });
-    ranks
-        .map(Running::finish)
-        .iter()
-        .for_each(Outcome::assert_healthy);
+    assert_healthy(ranks);
 }
 
 #[test]
@@ -178,10 +172,7 @@ fn the_key_of_the_launcher_still_counts_at_another_address() {
         launch.configure(rank, command.env("GPUCOMM_ROOT", &root));
         Running::start(command.env("HOME", homes[rank].path()))
     });
-    ranks
-        .map(Running::finish)
-        .iter()
-        .for_each(Outcome::assert_healthy);
+    assert_healthy(ranks);
     assert_eq!(fs::read_dir(homes[0].path()).unwrap().count(), 0);
 }
 

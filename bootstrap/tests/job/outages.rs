@@ -31,11 +31,6 @@ fn outlast() {
     }
 }
 
-fn assert_healthy(ranks: Vec<Running>) {
-    let outcomes = ranks.into_iter().map(Running::finish);
-    outcomes.for_each(|outcome| outcome.assert_healthy());
-}
-
 #[test]
 fn a_pause_as_rank_0_ends_fails_nobody() {
     let program = Program::new(outlast);

@@ -13,7 +13,7 @@ use crate::control::{ChannelId, Failure, Waiter, failure::Cause, message::Update
 
 #[derive(Default)]
 pub(super) struct Stalls {
-    /// Each rank with a channel on which its GPU stands still.
+    /// Each rank with a channel on which its GPU work or a call stands still.
     stuck: BTreeSet<(usize, ChannelId)>,
     /// The ranks that have issued nothing since they were sent a failure, with its channel's name.
     interrupted: BTreeMap<usize, (String, Failure)>,

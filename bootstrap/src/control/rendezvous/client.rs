@@ -8,7 +8,7 @@ use std::{
 
 use mio::{Events, Poll};
 
-use super::participant::{Answer, NOTICE, Participant};
+use super::participant::{Answer, LOST, NOTICE, Participant};
 use crate::{
     Error, Result,
     control::{Failure, Joined, roster::new_poll},
@@ -43,7 +43,7 @@ pub(crate) fn connect(
         let call = dialler.dial(&mut poll, deadline.min(Instant::now() + SPELL));
         let Some(mut connection) = call.map_err(|rejection| refused(rejection.to_string()))? else {
             if known_root.is_some_and(|root| dialler.was_refused_at(root)) {
-                return Err(Failure::rank(0, "was lost during the rendezvous").into());
+                return Err(Failure::rank(0, LOST).into());
             }
             if Instant::now() >= deadline {
                 return Err(participant.timed_out(vec![0], address, &dialler.report()));

@@ -18,6 +18,8 @@ use crate::{
 /// When a rendezvous says what it is waiting for. Its deadline may be half an hour away.
 pub(super) const NOTICE: Duration = Duration::from_secs(30);
 
+pub(super) const LOST: &str = "was lost during the rendezvous";
+
 #[derive(Clone, Copy)]
 pub(crate) struct Participant {
     pub rank: usize,

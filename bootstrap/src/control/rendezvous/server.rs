@@ -11,7 +11,7 @@ use mio::{Events, Poll};
 
 use super::{
     guests::{Guest, Guests},
-    participant::{Answer, Hello, NOTICE, Participant, Table},
+    participant::{Answer, Hello, LOST, NOTICE, Participant, Table},
 };
 use crate::{
     Error, Result, clock,
@@ -105,8 +105,6 @@ pub(crate) fn serve(
     }
     welcome(participant, guests, scope, credentials, poll)
 }
-
-const LOST: &str = "was lost during the rendezvous";
 
 const TWICE: &str = "was started a second time at this address, so the first gave up. Launches \
                      that overlap need different ports, or different names in GPUCOMM_LAUNCH_ID";

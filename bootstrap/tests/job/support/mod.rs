@@ -16,7 +16,7 @@ use std::{
 pub use cluster::Switch;
 use gpucomm_bootstrap::{Error, Job, Result, backend::Channel, backend::Operation};
 pub use namespace::Host;
-pub use program::{Outcome, Program, Running};
+pub use program::{Outcome, Program, Running, assert_healthy};
 pub use tap::Tap;
 pub use threads::{PATIENT, on_ranks, on_ranks_with};
 

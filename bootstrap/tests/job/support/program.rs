@@ -183,3 +183,9 @@ impl Outcome {
         }
     }
 }
+
+/// Waits for all the ranks, each of which must have ended well and without a complaint.
+pub fn assert_healthy(ranks: impl IntoIterator<Item = Running>) {
+    let outcomes = Vec::from_iter(ranks.into_iter().map(Running::finish));
+    outcomes.iter().for_each(Outcome::assert_healthy);
+}
