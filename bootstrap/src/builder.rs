@@ -55,12 +55,7 @@ impl Job {
         let (token, mut listener) = (Credentials::random()?.token, Some(listener));
         thread::scope(|scope| {
             let start = |rank| {
-                // One thread may drive all ranks, so they cannot wait for each other to compare.
-                let mut builder = Self::builder()
-                    .rank(rank, size)
-                    .checked(false)
-                    .root(&root)
-                    .token(&token);
+                let mut builder = Self::builder().rank(rank, size).root(&root).token(&token);
                 builder.listener = listener.take();
                 let open = || builder.connect()?.open_channel(kind);
                 thread::Builder::new()
@@ -138,7 +133,7 @@ impl JobBuilder {
     }
 
     /// Whether to compare each operation across ranks before it starts; in place of
-    /// `GPUCOMM_CHECK`.
+    /// `GPUCOMM_CHECK`. That is the default, and is off only if all ranks switch it off.
     pub fn checked(mut self, checked: bool) -> Self {
         self.checked = Some(checked);
         self

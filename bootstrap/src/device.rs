@@ -8,15 +8,19 @@ use crate::{Error, Result, process};
 
 /// Fails if the CUDA driver library cannot be loaded, where cudarc would panic.
 pub fn require_driver() -> Result<()> {
-    static DRIVER: OnceLock<Option<libloading::Library>> = OnceLock::new();
     process::start()?;
+    driver().map(drop).ok_or(Error::NoDriver)
+}
+
+pub(crate) fn driver() -> Option<&'static libloading::Library> {
+    static DRIVER: OnceLock<Option<libloading::Library>> = OnceLock::new();
     let driver = DRIVER.get_or_init(|| {
         ["libcuda.so", "libcuda.so.1"].into_iter().find_map(|name| {
             // SAFETY: the driver's initializers have no preconditions, and it is never unloaded.
             unsafe { libloading::Library::new(name) }.ok()
         })
     });
-    driver.as_ref().map(drop).ok_or(Error::NoDriver)
+    driver.as_ref()
 }
 
 /// Opens the GPU for a local rank. The driver alone interprets `CUDA_VISIBLE_DEVICES`.

@@ -71,8 +71,8 @@ impl Environment {
     pub fn checked(&self) -> Result<bool> {
         const NAME: &str = "GPUCOMM_CHECK";
         match self.get(NAME).map(str::to_ascii_lowercase).as_deref() {
-            None | Some("0" | "false" | "no" | "off") => Ok(false),
-            Some("1" | "true" | "yes" | "on") => Ok(true),
+            Some("0" | "false" | "no" | "off") => Ok(false),
+            None | Some("1" | "true" | "yes" | "on") => Ok(true),
             Some(text) => Err(Error::setting(NAME, format!("{text:?} is neither 1 nor 0"))),
         }
     }

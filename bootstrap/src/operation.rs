@@ -1,9 +1,11 @@
-//! Descriptions of operations, for checked mode and for reports.
+//! Descriptions of operations, to compare them across ranks and to report them.
 
 use serde::{Deserialize, Serialize};
 
 /// The arguments of an operation that must be the same on all ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub struct Operation<Text = &'static str> {
     /// The method that the user called.
     pub name: Text,
@@ -15,9 +17,47 @@ pub struct Operation<Text = &'static str> {
     pub op: Text,
     /// The root, as a rank of the channel.
     pub root: Option<usize>,
+    /// How many other collectives of the channel are in its group.
+    pub others_in_group: usize,
+    /// What it works on, where that must agree too.
+    pub memory: Memory,
+}
+
+/// Memory that all ranks must name alike.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+pub enum Memory {
+    /// Each rank's buffers are its own business.
+    #[default]
+    Any,
+    /// The offsets of the source and the destination in the symmetric heap.
+    Heap([i64; 2]),
+    /// The source and the destination, each as a symmetric window from 1 on and an offset, or zeros.
+    Windows([(u32, u64); 2]),
+    /// One bucket of a `Buckets`.
+    Bucket {
+        /// Its place among the buckets.
+        index: u32,
+        /// Tells apart the `Buckets` of one layout.
+        set: u32,
+        /// A fingerprint of the tensors' lengths.
+        layout: u64,
+    },
 }
 
 impl Operation {
+    /// Stands for a call that is forgotten, or whose rank can no longer be asked.
+    pub(crate) const UNKNOWN: Self = Self::named("another operation");
+
+    /// One of the transfers that a collective is made of. It has a count if the parts are uneven.
+    pub(crate) const PART: Self = Self::named("a part of a collective");
+
+    #[inline(always)]
+    pub(crate) fn is_uneven_part(&self) -> bool {
+        self.count > 0 && self.name == Self::PART.name
+    }
+
     /// An operation without arguments.
     pub const fn named(name: &'static str) -> Self {
         Self {
@@ -26,6 +66,8 @@ impl Operation {
             dtype: "",
             op: "",
             root: None,
+            others_in_group: 0,
+            memory: Memory::Any,
         }
     }
 }

@@ -55,6 +55,13 @@ pub enum Error {
     )]
     Capturing,
 
+    /// The buffer is a tensor of some buckets that are being reduced.
+    #[error(
+        "the tensor is ready, and its bucket is being reduced; use it before `ready` or `pack`, or \
+         after `finish`"
+    )]
+    Reducing,
+
     /// The CUDA driver refused a call.
     #[error("CUDA failed while ordering a buffer's streams: {0}")]
     Cuda(#[from] DriverError),

@@ -19,6 +19,7 @@ pub(crate) struct Events {
 }
 
 /// A slice that does not own its memory.
+#[derive(Debug)]
 pub(crate) struct Alias<T>(pub ManuallyDrop<CudaSlice<T>>);
 
 impl<T> Drop for Alias<T> {
@@ -29,6 +30,11 @@ impl<T> Drop for Alias<T> {
 }
 
 impl Events {
+    pub fn new(read: Event, write: Event) -> Self {
+        let owner = OnceLock::new();
+        Self { read, write, owner }
+    }
+
     /// The events of a new slice, if it has any.
     ///
     /// # Safety
@@ -36,11 +42,7 @@ impl Events {
     /// The slice outlives the result, or is given to [`keep`](Self::keep).
     pub unsafe fn of<T>(slice: &mut CudaSlice<T>, home: &CudaStream) -> Option<Self> {
         let read = take_event(slice.device_ptr(home).1)?;
-        Some(Self {
-            read,
-            write: take_event(slice.device_ptr_mut(home).1)?,
-            owner: OnceLock::new(),
-        })
+        Some(Self::new(read, take_event(slice.device_ptr_mut(home).1)?))
     }
 
     pub fn keep<T: 'static>(&self, alias: Alias<T>) {
@@ -60,6 +62,13 @@ impl Events {
                 Ok(())
             }
         }
+    }
+
+    /// Makes later uses wait for all that `home` holds now.
+    pub fn follow(&self, home: &CudaStream) -> Result<(), DriverError> {
+        self.hold_back(home, false)?;
+        // SAFETY: the event lives as long as `self`, and the stream is borrowed.
+        unsafe { self.write.record(home.cu_stream()) }
     }
 
     /// Makes the free, which `home` orders, wait for the last read. cudarc's next read replaces it.

@@ -22,12 +22,14 @@ mod error;
 mod events;
 mod foreign;
 mod lease;
+mod parts;
 mod range;
 mod raw;
 mod region;
 mod shared;
 #[doc(hidden)]
 pub mod stream;
+mod watch;
 
 pub use buffer::{Buffer, BufferMut};
 pub use dynamic::{Dynamic, Untyped};
@@ -39,7 +41,11 @@ pub use foreign::sweep;
 #[cfg(feature = "f16")]
 pub use half::{bf16, f16};
 pub use lease::Lease;
+#[doc(hidden)]
+pub use parts::Part;
 pub use range::check_range;
 pub use raw::RawBuffer;
 pub use region::Region;
 pub use shared::Shared;
+#[doc(hidden)]
+pub use watch::Watch;

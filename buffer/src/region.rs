@@ -2,14 +2,13 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::events::Events;
 use crate::lease::{Access, cast_len, check_context, check_home};
-use crate::{DataType, Error, Lease};
+use crate::{DataType, Error, Lease, Part, Watch};
 
 /// Device memory together with a reference to its owner. It stays allocated while this exists.
 #[derive(Clone, Debug)]
@@ -22,8 +21,9 @@ pub struct Region {
     pub(crate) home: Option<Arc<CudaStream>>,
     /// The events of the handle that this came from. They go before the owner does.
     pub(crate) events: Option<Arc<Events>>,
-    /// Is set whenever the memory is borrowed for writing.
-    pub(crate) written: Option<Arc<AtomicBool>>,
+    /// What orders its uses, if it has no home.
+    pub(crate) part: Option<Arc<Part>>,
+    pub(crate) watch: Option<Arc<Watch>>,
     pub(crate) owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -49,9 +49,21 @@ impl Region {
             context: context.clone(),
             home: None,
             events: None,
-            written: None,
+            part: None,
+            watch: None,
             owner,
         }
+    }
+
+    /// Has its leases ordered through `part`.
+    ///
+    /// # Safety
+    ///
+    /// `part` covers the same bytes.
+    #[doc(hidden)]
+    pub unsafe fn ordered_by(mut self, part: Part) -> Self {
+        self.part = Some(Arc::new(part));
+        self
     }
 
     /// The device address of the first element.
@@ -108,11 +120,16 @@ impl Region {
         stream: &'a CudaStream,
         writes: bool,
     ) -> Result<Lease<'a>, Error> {
+        if let Some(part) = &self.part {
+            // SAFETY: it covers the same bytes, which are whole elements.
+            return unsafe { part.lease(stream, writes, self.data_type) };
+        }
         let home = self.home.as_deref();
         match home {
             Some(home) => check_home(home, stream)?,
             None => check_context(&self.context, stream)?,
         }
+        self.admit(writes)?;
         let mut access = None;
         if let Some(events) = self.tracked_events() {
             events.hold_back(stream, writes)?;
@@ -121,9 +138,6 @@ impl Region {
             } else {
                 Access::Read(events.read)
             });
-        }
-        if writes {
-            self.note_write();
         }
         // SAFETY: the owner frees the memory after the work of `home`, or of every stream.
         unsafe { Lease::tracked(self.ptr, access, self.len, self.data_type, home, stream) }
@@ -145,10 +159,8 @@ impl Region {
     }
 
     #[inline]
-    pub(crate) fn note_write(&self) {
-        if let Some(written) = &self.written {
-            written.store(true, Ordering::Relaxed);
-        }
+    pub(crate) fn admit(&self, writes: bool) -> Result<(), Error> {
+        self.watch.as_ref().map_or(Ok(()), |it| it.admit(writes))
     }
 
     pub(crate) fn cast(self, data_type: DataType) -> Result<Self, Error> {

@@ -4,16 +4,20 @@ use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{
-    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+    DriverError, SyncOnDrop,
 };
 
 use crate::events::{Alias, Events};
 use crate::foreign::AfterStream;
-use crate::{Buffer, BufferMut, Element, Error, Lease, Region, check_range};
+use crate::stream::is_same;
+use crate::{Buffer, BufferMut, Element, Error, Lease, Region, Watch, check_range};
+
+/// An address far from any memory. cudarc's traits cannot refuse, but its copies fail on this.
+const NOWHERE: CUdeviceptr = 1 << 62;
 
 /// A reference-counted handle to device memory, or to a part of it.
 ///
@@ -96,7 +100,8 @@ impl<T: Element> Shared<T> {
             context: context.clone(),
             home: Some(home.clone()),
             events,
-            written: None,
+            part: None,
+            watch: None,
             owner,
         };
         let retire = |alias, events: &Events| events.keep::<T>(alias);
@@ -141,14 +146,14 @@ impl<T: Element> Shared<T> {
         );
         // SAFETY: the range lies within memory that this owner keeps alive.
         let mut part = unsafe { Self::with_owner(self.stream(), ptr, end - start, owner) };
-        part.region.written.clone_from(&self.region.written);
+        part.region.watch.clone_from(&self.region.watch);
         Ok(part)
     }
 
-    /// Has this handle and its parts set `written` whenever they are borrowed for writing.
+    /// Has `watch` admit each use of this handle and its parts.
     #[doc(hidden)]
-    pub fn watched_by(mut self, written: &Arc<AtomicBool>) -> Self {
-        self.region.written = Some(Arc::clone(written));
+    pub fn watched_by(mut self, watch: &Arc<Watch>) -> Self {
+        self.region.watch = Some(Arc::clone(watch));
         self
     }
 
@@ -169,14 +174,13 @@ impl<T: Element> Shared<T> {
 
     /// A cudarc view for reading.
     pub fn as_view(&self) -> CudaView<'_, T> {
-        self.keep_last_read();
+        self.prepare_view(false);
         self.alias.as_view()
     }
 
     /// A cudarc view for writing.
     pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
-        self.region.note_write();
-        self.keep_last_read();
+        self.prepare_view(true);
         self.alias.as_view_mut()
     }
 }
@@ -188,6 +192,32 @@ impl<T: Element> From<CudaSlice<T>> for Shared<T> {
 }
 
 impl<T> Shared<T> {
+    /// Admits a use by cudarc on `stream`, or on any. The caller has no way to return the reason.
+    fn admit(&self, stream: Option<&CudaStream>, writes: bool) -> bool {
+        let (Some(watch), home) = (&self.region.watch, self.alias.stream()) else {
+            return true;
+        };
+        // A bucket's result is on the home stream, and not in this handle's events.
+        if let Some(events) = self.region.tracked_events()
+            && stream.is_none_or(|stream| !is_same(stream.cu_stream(), home.cu_stream()))
+        {
+            self.region.context.record_err(events.follow(home));
+        }
+        let admitted = watch.admit(writes);
+        admitted
+            .inspect_err(|error| tracing::error!("{error}"))
+            .is_ok()
+    }
+
+    /// A refusal fails cudarc's next call, which is the one that is given the view.
+    fn prepare_view(&self, writes: bool) {
+        self.keep_last_read();
+        if !self.admit(None, writes) {
+            let refusal = DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE);
+            self.region.context.record_err::<()>(Err(refusal));
+        }
+    }
+
     fn keep_last_read(&self) {
         if let Some(events) = self.region.tracked_events() {
             self.region
@@ -254,6 +284,9 @@ impl<T> DeviceSlice<T> for Shared<T> {
 
 impl<T> DevicePtr<T> for Shared<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        if !self.admit(Some(stream), false) {
+            return (NOWHERE, SyncOnDrop::Sync(None));
+        }
         self.keep_last_read();
         self.alias.device_ptr(stream)
     }
@@ -261,7 +294,9 @@ impl<T> DevicePtr<T> for Shared<T> {
 
 impl<T> DevicePtrMut<T> for Shared<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.region.note_write();
+        if !self.admit(Some(stream), true) {
+            return (NOWHERE, SyncOnDrop::Sync(None));
+        }
         self.alias.device_ptr_mut(stream)
     }
 }

@@ -82,7 +82,7 @@ pub unsafe fn refuse_capture(stream: CUstream) -> Result<(), Error> {
 
 /// A CUDA event that something else owns. Its methods require that it and their stream are live,
 /// and that the stream's context is current.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Event(pub CUevent);
 
 // SAFETY: CUDA events may be used from any thread.
@@ -102,6 +102,11 @@ impl Event {
         let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the caller vouches for both.
         unsafe { result::stream::wait_event(stream, self.0, flags) }
+    }
+
+    pub unsafe fn is_reached(self) -> Result<bool, DriverError> {
+        // SAFETY: the caller vouches for the event.
+        is_ready(unsafe { result::event::query(self.0) })
     }
 }
 
@@ -147,7 +152,7 @@ impl Marker {
     /// Whether the stream has passed this point.
     pub fn is_reached(&self) -> Result<bool, DriverError> {
         // SAFETY: `self` owns the event.
-        is_ready(unsafe { result::event::query(self.event.0) })
+        unsafe { self.event.is_reached() }
     }
 }
 

@@ -156,17 +156,16 @@ fn a_drop_that_the_others_never_join_fails_the_process() {
 }
 
 #[test]
-fn checked_mode_names_the_pe_whose_collective_differs() {
-    for difference in ["count", "type", "operator", "root", "operation"] {
+fn the_pe_whose_collective_differs_is_named() {
+    for difference in ["count", "type", "operator", "root", "operation", "address"] {
         simulation()
-            .env("GPUCOMM_CHECK", "1")
             .expect_failure("blamed the last rank")
             .run(|job| {
                 let (world, stream) = start(job)?;
                 let (team, stream, is_odd) = (world.team(), &stream, job.rank() == LAST);
                 let (src, mut dst) = (world.alloc::<f32>(1024)?, world.alloc::<f32>(1024)?);
                 let (integers, mut sums) = (world.alloc::<i32>(1024)?, world.alloc::<i32>(1024)?);
-                blame(match difference {
+                let launched = match difference {
                     "root" => team.broadcast(&src, &mut dst, usize::from(is_odd), stream),
                     "count" if is_odd => {
                         team.reduce(&src.slice(..1000)?, &mut dst.slice(..1000)?, Sum, stream)
@@ -174,8 +173,10 @@ fn checked_mode_names_the_pe_whose_collective_differs() {
                     "type" if is_odd => team.reduce(&integers, &mut sums, Sum, stream),
                     "operator" if is_odd => team.reduce(&src, &mut dst, Max, stream),
                     "operation" if is_odd => team.barrier(stream),
+                    "address" if is_odd => team.reduce(&dst, &mut src.clone(), Sum, stream),
                     _ => team.reduce(&src, &mut dst, Sum, stream),
-                })
+                };
+                blame(launched.and_then(|()| world.synchronize(stream)))
             });
     }
 }

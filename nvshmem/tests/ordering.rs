@@ -139,3 +139,81 @@ fn a_buffer_outlives_a_copy_to_or_from_another_gpu() {
             });
     }
 }
+
+/// Work runs only when something waits for it.
+fn late(ranks: usize) -> Simulation {
+    simulation(ranks).env("GPUCOMM_SIM_DELAY_MS", "60000")
+}
+
+#[test]
+fn every_kind_of_read_sees_every_kind_of_write_on_another_stream() {
+    late(2).run(|job| {
+        let (world, context, pe) = (World::init(job)?, job.device()?, job.rank());
+        let (writer, reader) = (context.new_stream()?, context.new_stream()?);
+        let (mut x, source) = (world.alloc::<u32>(2)?, world.alloc::<u32>(2)?);
+        let mut sums = world.alloc::<u32>(2)?;
+        for (write, read) in (0..6).flat_map(|write| (0..6).map(move |read| (write, read))) {
+            let value = 1 + 10 * write + read;
+            source.copy_from_host(&[value; 2], &writer)?;
+            job.barrier()?;
+            match write {
+                0 => writer.memcpy_dtod(&source, &mut x)?,
+                1 => writer.memcpy_dtod(&source, &mut x.as_view_mut()?)?,
+                2 => writer.memcpy_dtod(&source.slice(1..)?, &mut x.slice(1..)?)?,
+                3 => source.get(&mut x.clone(), 1 - pe, &writer)?,
+                4 => x.put_value(1, value, pe, &writer)?,
+                _ => world.team().broadcast(&source, &mut x, 0, &writer)?,
+            }
+            let seen = match read {
+                0 => reader.clone_dtoh(&x)?[1],
+                1 => reader.clone_dtoh(&x.as_view()?)?[1],
+                2 => reader.clone_dtoh(&x.slice(1..)?.as_view()?)?[0],
+                3 => x.to_vec(&reader)?[1],
+                4 => x.get_value(1, pe, &reader)?,
+                _ => {
+                    world.team().reduce(&x, &mut sums, nvshmem::Sum, &reader)?;
+                    sums.to_vec(&writer)?[1] / 2
+                }
+            };
+            assert_eq!(seen, value, "write {write}, read {read}");
+            world.synchronize(&writer)?;
+            job.barrier()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_write_waits_for_a_read_on_another_stream() {
+    late(1).run(|job| {
+        let (world, context) = (World::init(job)?, job.device()?);
+        let (writer, reader) = (context.new_stream()?, context.new_stream()?);
+        let (x, mut copy) = (world.alloc::<u32>(2)?, reader.alloc_zeros::<u32>(1)?);
+        x.copy_from_host(&[1, 1], &writer)?;
+        reader.memcpy_dtod(&x.slice(1..)?, &mut copy)?;
+        x.copy_from_host(&[2, 2], &writer)?;
+        assert_eq!(reader.clone_dtoh(&copy)?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn other_parts_of_an_allocation_its_signals_and_other_readers_are_not_held_up() {
+    simulation(1).run(|job| {
+        let (world, context) = (World::init(job)?, job.device()?);
+        let (held, free) = (context.new_stream()?, context.new_stream()?);
+        let all = world.alloc::<u64>(1000)?;
+        let (signal, source) = (all.signal(0)?, all.slice(1..2)?);
+        source.copy_from_host(&[7], &free)?;
+        signal.wait_until(Compare::Ge, 1, &held)?;
+        all.slice(2..3)?.put(&source, 0, &held)?;
+        // More parts than are kept, so that the one in flight must outlast a sweep.
+        for index in 3..1000 {
+            all.slice(index..=index)?.put(&source, 0, &free)?;
+        }
+        assert_eq!(signal.fetch(&free)?, 0);
+        signal.update(SignalOp::Add(1), 0, &free)?;
+        assert_eq!(all.to_vec(&free)?[1..], [7; 999]);
+        Ok(())
+    });
+}

@@ -10,7 +10,7 @@ use crate::ffi::say;
 use crate::os::{self, Pages};
 use crate::settings::SETTINGS;
 
-/// A store through a GDRCopy mapping rings no bell, so sleepers look again this often.
+/// A store through a GDRCopy mapping or to pinned memory rings no bell, so sleepers look again this often.
 const LONGEST_SLEEP: Duration = Duration::from_millis(5);
 
 fn word() -> &'static AtomicU32 {

@@ -56,7 +56,7 @@ pub struct Allocation {
 struct Entry {
     allocation: Arc<Allocation>,
     _reservation: Option<Reservation>,
-    _live: Live,
+    _live: Option<Live>,
 }
 
 struct Table {
@@ -142,10 +142,27 @@ pub fn adopt(
             pages,
         }),
         _reservation: charge,
-        _live: Live::new("allocation"),
+        _live: Some(Live::new("allocation")),
     };
     lock(&TABLE).live.insert(address, entry);
     Ok(address)
+}
+
+/// Pins memory of the program's for good, which is no leak.
+pub fn pin(start: *mut u8, len: usize, device: usize) {
+    let allocation = Allocation {
+        address: start as Address,
+        len,
+        kind: Kind::Pinned,
+        device,
+        pages: Pages::borrowed(start, len),
+    };
+    let entry = Entry {
+        allocation: Arc::new(allocation),
+        _reservation: None,
+        _live: None,
+    };
+    lock(&TABLE).live.insert(start as Address, entry);
 }
 
 /// Checks that `address` starts an allocation of one of `kinds`.

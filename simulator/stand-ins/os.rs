@@ -56,6 +56,7 @@ pub fn forked() -> bool {
 pub struct Pages {
     start: *mut u8,
     len: usize,
+    is_owned: bool,
 }
 
 // SAFETY: the type hands out only raw pointers.
@@ -72,6 +73,15 @@ impl Pages {
         Self::map(len, MAP_SHARED, file.as_raw_fd())
     }
 
+    /// The program's own memory, which it keeps valid for as long as it is pinned.
+    pub fn borrowed(start: *mut u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            is_owned: false,
+        }
+    }
+
     fn map(len: usize, flags: c_int, fd: c_int) -> io::Result<Self> {
         // SAFETY: the kernel chooses the address, so no other mapping is replaced.
         let start = unsafe { mmap(ptr::null_mut(), len, PROT_READ_WRITE, flags, fd, 0) };
@@ -79,7 +89,11 @@ impl Pages {
             return Err(io::Error::last_os_error());
         }
         let start = start.cast();
-        Ok(Self { start, len })
+        Ok(Self {
+            start,
+            len,
+            is_owned: true,
+        })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -94,8 +108,10 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: this value owns the mapping.
-        unsafe { munmap(self.start.cast(), self.len) };
+        if self.is_owned {
+            // SAFETY: this value owns the mapping.
+            unsafe { munmap(self.start.cast(), self.len) };
+        }
     }
 }
 

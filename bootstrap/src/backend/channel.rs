@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Error, Result,
-    control::{ChannelState, Failure, Joined, Member, Session, Transfer, Update},
+    control::{ChannelState, Failure, Joined, Locked, Member, Session, Update},
     environment::LONGEST_TIMEOUT,
     fingerprint::fingerprint,
     gpu,
@@ -39,7 +39,6 @@ pub struct Channel {
     /// The GPU that its operations run on, if that is known.
     pub(super) gpu: Option<usize>,
     rank: usize,
-    checked: bool,
     /// How many channels were opened before among each set of members.
     children: Mutex<HashMap<u64, u64>>,
 }
@@ -47,7 +46,6 @@ pub struct Channel {
 impl Channel {
     pub(crate) fn new(session: Arc<Session>, state: Arc<ChannelState>, rank: usize) -> Self {
         Self {
-            checked: session.roster.checked,
             state,
             session,
             gpu: None,
@@ -164,6 +162,7 @@ impl Channel {
             self.state.own_rank,
             self.state.attached,
         );
+        state.compares = self.is_checked() && state.attached && state.members.len() > 1;
         if fails_together {
             state.family = Arc::clone(&self.state.family);
         }
@@ -220,10 +219,9 @@ impl Channel {
         self.member().timeout
     }
 
-    /// Whether operations are compared across members.
-    #[inline]
-    pub fn is_checked(&self) -> bool {
-        self.checked
+    /// Whether the job compares operations across ranks.
+    pub(crate) fn is_checked(&self) -> bool {
+        self.session.roster.checked
     }
 
     /// Whether the channel has no control plane.
@@ -278,54 +276,75 @@ impl Channel {
             .into()
     }
 
-    /// Records a collective that is about to be issued. In checked mode it waits for all members
-    /// and compares; otherwise it neither allocates nor makes a system call.
+    /// Records a collective that is about to be issued, and has it compared. It never blocks, so the
+    /// launch must [wait for the agreement](super::GpuChannel::hold_until_agreed).
     #[inline(always)]
     pub fn begin(&self, operation: Operation) -> Result<()> {
-        if self.checked && self.size() > 1 {
-            return self.compare(operation, &[]).map(drop);
-        }
-        self.check_own()?;
-        let issued = self.state.lock().counts.collective(operation);
-        issued.map(drop).map_err(|failure| self.abandon(*failure))
+        self.record(|state, locked| {
+            locked.counts.collective(operation)?;
+            Ok(state.compares && state.compare_collective(locked, &operation))
+        })
     }
 
-    /// Records a send or a receive that is about to be issued. It never blocks: in checked mode a
-    /// different count or type at the peer fails the channel a moment later.
+    /// As [`begin`](Self::begin), for a collective that the library turns into transfers, which it
+    /// pairs with any others. Each is with a member, and has a count if those differ between members.
+    pub fn begin_with_parts(
+        &self,
+        operation: Operation,
+        parts: impl IntoIterator<Item = (usize, Direction, usize)>,
+    ) -> Result<()> {
+        self.record(|state, locked| {
+            locked.counts.collective(operation)?;
+            Ok(state.compares
+                && state.compare_collective(locked, &operation)
+                    | state.compare_transfers(locked, Operation::PART, parts))
+        })
+    }
+
+    /// As [`begin`](Self::begin), for a send or a receive.
     #[inline]
     pub fn begin_transfer(
         &self,
         operation: Operation,
-        peer: usize,
+        member: usize,
         direction: Direction,
     ) -> Result<()> {
+        let peer = (member, self.job_rank(member)?);
+        self.record(|state, locked| {
+            (locked.counts).transfer(operation, peer, direction, |traffic| match direction {
+                Direction::Send => traffic.sent += 1,
+                Direction::Receive => traffic.received += 1,
+            })?;
+            let half = (member, direction, operation.count);
+            Ok(state.compares && state.compare_transfers(locked, operation, [half]))
+        })
+    }
+
+    /// Runs `record`, which returns whether there is news for the hub, and fails the channel with it.
+    #[inline(always)]
+    fn record(
+        &self,
+        record: impl FnOnce(&ChannelState, &mut Locked) -> Result<bool, Box<Failure>>,
+    ) -> Result<()> {
         self.check_own()?;
-        let peer = (peer, self.job_rank(peer)?);
-        let mut locked = self.state.lock();
-        let index = locked
-            .counts
-            .transfer(operation, peer, direction, |traffic| {
-                let counter = match direction {
-                    Direction::Send => &mut traffic.sent,
-                    Direction::Receive => &mut traffic.received,
-                };
-                *counter += 1;
-                *counter
-            });
-        if let Ok(index) = index
-            && self.checked
-            && self.size() > 1
-        {
-            let (from, to) = match direction {
-                Direction::Send => (self.state.own_rank, peer.1),
-                Direction::Receive => (peer.1, self.state.own_rank),
-            };
-            let (transfer, call) = (Transfer { from, to, index }, operation.into());
-            locked.outbox.push(Update::Transfer(transfer, call));
+        let has_news = record(&self.state, &mut self.state.lock());
+        if has_news.map_err(|failure| self.abandon(*failure))? {
             self.member().wake();
         }
-        drop(locked);
-        index.map(drop).map_err(|failure| self.abandon(*failure))
+        Ok(())
+    }
+
+    /// Blocks until no call that was begun so far can meet a different one. That takes an answer from
+    /// each peer's process, but no call from its program.
+    #[inline]
+    pub fn await_agreement(&self) -> Result<()> {
+        let gate = &self.state.family.gate;
+        let Some(ticket) = gate.awaited() else {
+            return Ok(());
+        };
+        self.wait("comparing calls", None, || {
+            Ok(gate.is_open_for(ticket).then_some(()))
+        })
     }
 
     /// Records that `operation.count` one-sided signals are about to be sent or waited for. It
@@ -336,25 +355,20 @@ impl Channel {
         peer: usize,
         direction: Direction,
     ) -> Result<()> {
-        self.check_own()?;
         let peer = (peer, self.job_rank(peer)?);
-        let issued = self
-            .state
-            .lock()
-            .counts
-            .transfer(operation, peer, direction, |traffic| match direction {
+        self.record(|_, locked| {
+            (locked.counts).transfer(operation, peer, direction, |traffic| match direction {
                 Direction::Send => traffic.signalled += operation.count as u64,
                 Direction::Receive => traffic.awaited += operation.count as u64,
-            });
-        issued.map_err(|failure| self.abandon(*failure))
+            })?;
+            Ok(false)
+        })
     }
 
     /// Fails if `peer` has left, since the memory that a put writes may have gone with it.
     pub fn require_present(&self, peer: usize) -> Result<()> {
-        self.check_own()?;
         let peer = self.job_rank(peer)?;
-        let present = self.state.lock().counts.require_present(peer);
-        present.map_err(|failure| self.abandon(*failure))
+        self.record(|_, locked| locked.counts.require_present(peer).map(|()| false))
     }
 
     /// Gives every member the values of all, in rank order. Collective and blocking.

@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 
 use super::Channel;
 use crate::{
-    Result,
+    Error, Result,
     gpu::{self, GpuUser, TrackedStream},
     process,
 };
@@ -23,6 +23,12 @@ impl Channel {
     /// framework can end it.
     pub fn on_gpu(mut self, context: &Arc<CudaContext>, is_owned: bool) -> Result<GpuChannel> {
         self.gpu = Some(context.ordinal());
+        if self.state.compares {
+            gpu::pin_counter(&self.state.family.gate, context).map_err(|error| Error::Cuda {
+                call: "cuMemHostRegister",
+                error,
+            })?;
+        }
         let user = ManuallyDrop::new(gpu::attach(context, &self.state, &self.session, is_owned)?);
         Ok(GpuChannel {
             user,
@@ -36,6 +42,28 @@ impl GpuChannel {
     #[inline]
     pub fn gpu(&self) -> &GpuUser {
         &self.user
+    }
+
+    /// Keeps later work on `stream` from running until the ranks agree on all calls that were begun
+    /// so far, on this channel and those that fail with it.
+    #[inline(always)]
+    pub fn hold_until_agreed(&self, stream: &TrackedStream) -> Result<()> {
+        match self.state.family.gate.awaited() {
+            None => Ok(()),
+            Some(ticket) => self.hold_for(ticket, stream),
+        }
+    }
+
+    #[cold]
+    fn hold_for(&self, ticket: u64, stream: &TrackedStream) -> Result<()> {
+        match gpu::hold_back(&self.state.family.gate, ticket, stream) {
+            Ok(true) => Ok(()),
+            Ok(false) => self.await_agreement(),
+            Err(error) => Err(Error::Cuda {
+                call: "cuStreamWaitValue32",
+                error,
+            }),
+        }
     }
 
     /// Ends a launch that [`GpuUser::before_launch`] began. It fails if a failure came in between,

@@ -15,8 +15,9 @@ pub use wait::{Guard, Launching};
 use crate::{Result, environment::Environment};
 pub use crate::{
     device::require_driver,
+    fingerprint::fingerprint,
     gpu::{GpuUser, TrackedStream, ends_of_all_work, is_fault, unseen},
-    operation::{Direction, Operation},
+    operation::{Direction, Memory, Operation},
     process::{Ending, extend_environment, forked, tell_user},
     ranks::by_majority,
 };

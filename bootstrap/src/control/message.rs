@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 pub(crate) use super::failure::ChannelId;
 use super::{Failure, Waiter, failure::Overdue};
 use crate::{
-    operation::{Direction, Operation},
+    operation::{Direction, Memory, Operation},
     recovery::Note,
 };
 
@@ -67,13 +67,26 @@ pub(crate) enum ToHub {
 /// News from one member of a channel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Update {
+    /// A member's part of an exchange.
     Contribute {
         number: u64,
         call: Call,
         value: Result<ByteBuf, TooLarge>,
     },
-    /// One half of a transfer, in checked mode.
-    Transfer(Transfer, Call),
+    /// Claims a collective that was not predicted, and waits at its gate with `ticket`.
+    Collective {
+        ticket: u64,
+        number: u64,
+        call: Call,
+    },
+    /// Claims halves of transfers in the same way, each with a count of its own.
+    Transfers {
+        ticket: u64,
+        call: Call,
+        halves: Vec<(Transfer, usize)>,
+    },
+    /// Answers `Ask` with the calls that were made, and promises to claim the others.
+    Answers(Vec<(Place, Option<Call>)>),
     Progress(Progress),
     Rename(String),
     /// Whether the member's GPU work or call on the channel has stood still for much of the deadline.
@@ -105,10 +118,21 @@ pub(crate) enum ToMember {
 pub(crate) enum Notice {
     /// The number of an exchange, and its result.
     Gathered(u64, Result<Vec<ByteBuf>, TooLarge>),
+    /// The claim with this ticket can meet no other call.
+    Cleared(u64),
+    /// What has the member called there?
+    Ask(Vec<Place>),
     Inquire,
     Failed(Failure),
     /// Also goes to the rank that left, which may then forget the channel.
     Left(usize, Departure),
+}
+
+/// A call's place in its series.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Place {
+    Collective(u64),
+    Transfer(Transfer),
 }
 
 /// The `index`-th transfer from one rank to another.
@@ -186,6 +210,8 @@ impl From<Operation> for Call {
             dtype: operation.dtype.into(),
             op: operation.op.into(),
             root: operation.root,
+            others_in_group: operation.others_in_group,
+            memory: operation.memory,
         }
     }
 }
@@ -194,11 +220,37 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let size = format!("{} {}", self.count, self.dtype);
         let root = (self.root).map_or(String::new(), |root| format!("root {root}"));
-        let mut arguments = vec![size.trim_end(), &self.op, &root];
+        let group = match self.others_in_group {
+            0 => String::new(),
+            others => format!("in a group of {}", others + 1),
+        };
+        let memory = self.memory.to_string();
+        let mut arguments = vec![size.trim_end(), &self.op, &root, &memory, &group];
         arguments.retain(|&argument| !matches!(argument, "" | "0"));
         match arguments.is_empty() {
             true => f.write_str(&self.name),
             false => write!(f, "{}({})", self.name, arguments.join(", ")),
+        }
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Any => Ok(()),
+            Self::Heap([src, dst]) => write!(f, "from heap offset {src} to {dst}"),
+            Self::Windows(places) => {
+                let named = ["from", "to"].iter().zip(places).filter(|(_, it)| it.0 > 0);
+                let named =
+                    named.map(|(way, (window, at))| format!("{way} byte {at} of window {window}"));
+                f.write_str(&Vec::from_iter(named).join(" "))
+            }
+            Self::Bucket { index, set, layout } => {
+                write!(
+                    f,
+                    "bucket {index} of Buckets {set} with layout {layout:016x}"
+                )
+            }
         }
     }
 }

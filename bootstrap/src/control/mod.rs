@@ -20,10 +20,10 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use channel::{ChannelState, GpuWork};
+pub(crate) use channel::{ChannelState, Counter, Gate, GpuWork, Locked};
 pub(crate) use failure::{ChannelId, Failure, Waiter};
 pub(crate) use member::Member;
-pub(crate) use message::{Transfer, Update};
+pub(crate) use message::Update;
 pub(crate) use rendezvous::{Age, Participant, challenge, connect, serve};
 pub(crate) use roster::Joined;
 pub(crate) use session::Session;

@@ -163,6 +163,15 @@ fn release(users: &mut [Watched]) {
             is_agreed &= user.member().state().releases.granted >= request;
         }
     }
+    if is_agreed {
+        for family in held(users).map(|user| &user.channel.family) {
+            // A relative whose failure the monitor has yet to see may have work at the same gate.
+            let mut healthy = users.iter().filter(|it| it.phase == Phase::Healthy);
+            if !healthy.any(|it| Arc::ptr_eq(&it.user.channel.family, family)) {
+                family.gate.release();
+            }
+        }
+    }
     for Watched { user, phase, .. } in users {
         if matches!(phase, Phase::Held { .. }) {
             if let Some(gpu) = &mut user.channel.lock().gpu {

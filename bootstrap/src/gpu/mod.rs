@@ -4,6 +4,7 @@
 //! A stream that is left alone does no harm. So a failure first only *holds* the stream. Once a call
 //! has *told* the program, and the other ranks are safe too, the [`monitor`] *releases* it.
 
+mod gate;
 mod hold;
 mod monitor;
 mod streams;
@@ -11,6 +12,7 @@ mod stuck;
 mod told;
 mod user;
 
+pub(crate) use gate::{hold_back, pin_counter};
 pub(crate) use monitor::{attach, detach, held_failure, is_any_held, tell, tell_all};
 pub use monitor::{ends_of_all_work, is_fault};
 pub use streams::TrackedStream;

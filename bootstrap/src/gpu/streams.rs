@@ -46,6 +46,8 @@ pub struct TrackedStream {
     work: Mutex<Vec<Work>>,
     /// Markers to use again once nobody else has them, so that a warm step allocates nothing.
     markers: Mutex<Vec<Arc<Marker>>>,
+    /// The address and the value that the stream has last been made to wait for at a gate.
+    pub(super) last_gate: Mutex<(u64, u32)>,
 }
 
 // SAFETY: CUDA streams may be used from any thread.
@@ -85,6 +87,7 @@ impl TrackedStream {
                     last_thread: AtomicUsize::new(0),
                     work,
                     markers: Mutex::default(),
+                    last_gate: Mutex::default(),
                 });
                 streams.push(Arc::downgrade(&new));
                 new

@@ -1,14 +1,15 @@
 //! Whether a tensor has been filled in this round, or still holds the sum of the last.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+
+use gpucomm_buffer::Watch;
 
 /// What is known of how the program fills one tensor.
 #[derive(Debug, Default)]
 pub(super) struct Fill {
-    /// Shared with the tensor's views, which set it when they are borrowed for writing.
-    pub written: Arc<AtomicBool>,
-    pub is_ready: bool,
+    /// Shared with the tensor's views.
+    pub watch: Arc<Watch>,
     /// Whether the program shows each time that it fills the tensor. It may instead have taken the
     /// address once, as for a graph.
     is_shown: bool,
@@ -24,10 +25,14 @@ pub(super) enum Contents {
 }
 
 impl Fill {
+    pub fn is_ready(&self) -> bool {
+        self.watch.is_reducing.load(Relaxed)
+    }
+
     pub fn contents(&self) -> Contents {
-        let has_view = Arc::strong_count(&self.written) > 1;
+        let has_view = Arc::strong_count(&self.watch) > 1;
         match (
-            self.is_ready || self.written.load(Relaxed),
+            self.is_ready() || self.watch.written.load(Relaxed),
             has_view,
             self.is_shown,
         ) {
@@ -38,7 +43,7 @@ impl Fill {
     }
 
     pub fn end_round(&mut self, is_first: bool) {
-        let was_written = self.written.swap(false, Relaxed);
-        self.is_shown |= std::mem::take(&mut self.is_ready) || was_written && !is_first;
+        let was_written = self.watch.written.swap(false, Relaxed);
+        self.is_shown |= self.watch.is_reducing.swap(false, Relaxed) || was_written && !is_first;
     }
 }

@@ -1,6 +1,7 @@
 //! Many tensors, few collectives.
 
 mod fill;
+mod layout;
 mod pack;
 
 use std::marker::PhantomData;
@@ -13,13 +14,11 @@ use gpucomm_buffer::stream::{on_any_thread, order};
 use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, Shared};
 
 use self::fill::{Contents, Fill};
+use self::layout::Layout;
 use self::pack::{Packer, Transfer};
 use crate::comm::Background;
 use crate::ops::{Args, recycle};
 use crate::{Communicator, Error, ReduceOp, Result};
-
-/// Tensors start at multiples of this many bytes, which lets kernels use wide loads.
-const ALIGNMENT: usize = 16;
 
 /// All-reduces many tensors with few collectives, on a side stream.
 ///
@@ -48,10 +47,7 @@ pub struct Buckets<T: Element> {
     op: ReduceOp,
     flat: Shared<T>,
     base: u64,
-    /// Each tensor's elements in `flat`.
-    tensors: Vec<Range<usize>>,
-    /// Each bucket's tensors.
-    buckets: Vec<Range<usize>>,
+    layout: Layout,
     fills: Vec<Fill>,
     is_first_round: bool,
     /// Whether a round has finished, and no tensor of the next is ready.
@@ -128,7 +124,8 @@ impl<T: Element> Buckets<T> {
             ));
         }
         let too_large = || Error::usage(NAME, "the lengths add up to more than memory can hold");
-        let (tensors, buckets) = lay_out(lengths, size_of::<T>(), bytes).ok_or_else(too_large)?;
+        let layout = Layout::new(lengths, size_of::<T>(), bytes, &comm.core.buckets);
+        let layout = layout.ok_or_else(too_large)?;
         // A context's first stream and a new module wait for the whole GPU, which a failure may hold.
         let context = comm.core.context.clone();
         let made = Background::start(move || Ok((context.new_stream()?, Packer::new(&context))))?;
@@ -136,7 +133,7 @@ impl<T: Element> Buckets<T> {
         let side = comm.with_stream(&side)?;
         let flat = Shared::new(
             comm.stream()
-                .alloc_zeros(tensors.last().map_or(0, |last| last.end))?,
+                .alloc_zeros(layout.tensors.last().map_or(0, |last| last.end))?,
         );
         let base = flat.lease(comm.stream())?.ptr();
         Ok(Self {
@@ -145,11 +142,10 @@ impl<T: Element> Buckets<T> {
             op,
             flat,
             base,
-            fills: tensors.iter().map(|_| Fill::default()).collect(),
+            fills: lengths.iter().map(|_| Fill::default()).collect(),
             is_first_round: true,
             is_finished: false,
-            tensors,
-            buckets,
+            layout,
             leading: 0,
             launched: 0,
             packer,
@@ -157,12 +153,16 @@ impl<T: Element> Buckets<T> {
         })
     }
 
-    /// A handle to tensor `index`. Use it on the communicator's stream.
+    /// A handle to tensor `index`. Fill it on the communicator's stream.
+    ///
+    /// From the moment that the tensor is [ready](Self::ready) until the round has
+    /// [finished](Self::finish), every use of a handle fails. cudarc's calls can then give only a
+    /// CUDA error, so the reason is logged.
     ///
     /// # Errors
     ///
-    /// Returns [`Error::Usage`] if there is no tensor `index`, [`Error::Buffer`] if the CUDA driver
-    /// fails, and [`Error::Job`] in the child of a `fork`.
+    /// Returns [`Error::Usage`] if there is no tensor `index`, and [`Error::Buffer`] if it is being
+    /// reduced or the CUDA driver fails. See also the [common errors](Communicator#common-errors).
     ///
     /// # Examples
     ///
@@ -182,11 +182,10 @@ impl<T: Element> Buckets<T> {
     /// # Ok(()) }
     /// ```
     pub fn tensor(&self, index: usize) -> Result<Shared<T>> {
-        self.comm.core.check_process()?;
-        Ok(self
-            .flat
-            .slice(self.range("tensor", index)?)?
-            .watched_by(&self.fills[index].written))
+        self.comm.core.check()?;
+        let (range, watch) = (self.range("tensor", index)?, &self.fills[index].watch);
+        watch.admit(false)?;
+        Ok(self.flat.slice(range)?.watched_by(watch))
     }
 
     /// Says that the work on the communicator's stream so far completes tensor `index`.
@@ -215,14 +214,14 @@ impl<T: Element> Buckets<T> {
     /// ```
     pub fn ready(&mut self, index: usize) -> Result<()> {
         self.check_unready("ready", index)?;
-        let is_ready = |at: &usize| *at == index || self.fills[*at].is_ready;
+        let is_ready = |at: &usize| *at == index || self.fills[*at].is_ready();
         let leading = self.leading
             + (self.leading..self.fills.len())
                 .take_while(is_ready)
                 .count();
         self.launch(leading)?;
-        (self.fills[index].is_ready, self.leading) = (true, leading);
-        self.is_finished = false;
+        self.fills[index].watch.is_reducing.store(true, Relaxed);
+        (self.leading, self.is_finished) = (leading, false);
         Ok(())
     }
 
@@ -292,6 +291,7 @@ impl<T: Element> Buckets<T> {
         const NAME: &str = "finish";
         self.prepare(NAME)?;
         let rest = self
+            .layout
             .buckets
             .get(self.launched)
             .map_or(self.fills.len(), |next| next.start);
@@ -305,13 +305,13 @@ impl<T: Element> Buckets<T> {
             return Err(Error::usage(NAME, problem));
         }
         for (index, _) in contents().filter(|(_, it)| matches!(it, Contents::Unused)) {
-            let bytes = self.tensors[index].len() * size_of::<T>();
+            let bytes = self.layout.tensors[index].len() * size_of::<T>();
             // SAFETY: the tensor lies in `flat`, which is freed in the order of this stream.
             unsafe {
                 result::memset_d8_async(self.address(index), 0, bytes, self.comm.op_stream.raw)
             }?;
         }
-        self.launch(self.tensors.len())?;
+        self.launch(self.layout.tensors.len())?;
         self.join()?;
         let is_first = std::mem::take(&mut self.is_first_round);
         self.fills
@@ -388,7 +388,7 @@ impl<T: Element> Buckets<T> {
     pub fn all_reduce(&mut self, tensors: &mut [impl BufferMut<Element = T>]) -> Result<()> {
         const NAME: &str = "Buckets::all_reduce";
         self.args(NAME)
-            .length("tensors", tensors.len(), self.tensors.len())?;
+            .length("tensors", tensors.len(), self.layout.tensors.len())?;
         (0..tensors.len()).try_for_each(|index| self.check_unready(NAME, index))?;
         let stream = self.comm.stream().clone();
         let mut leases: Vec<Lease<'_>> = std::mem::take(&mut self.leases);
@@ -398,7 +398,7 @@ impl<T: Element> Buckets<T> {
         self.copy(NAME, 0, &mut leases, Way::In)?;
         self.fills
             .iter()
-            .for_each(|fill| fill.written.store(true, Relaxed));
+            .for_each(|fill| fill.watch.written.store(true, Relaxed));
         self.finish()?;
         self.copy(NAME, 0, &mut leases, Way::Out)?;
         self.leases = recycle(leases);
@@ -414,7 +414,7 @@ impl<T: Element> Buckets<T> {
         way: Way,
     ) -> Result<()> {
         self.prepare(name)?;
-        for (lease, range) in leases.iter().zip(&self.tensors[first..]) {
+        for (lease, range) in leases.iter().zip(&self.layout.tensors[first..]) {
             self.args(name)
                 .length("a tensor", lease.len(), range.len())?;
         }
@@ -437,7 +437,7 @@ impl<T: Element> Buckets<T> {
 
     /// Launches the buckets that lie within the first `ready` tensors.
     fn launch(&mut self, ready: usize) -> Result<()> {
-        let due = self.buckets[self.launched..]
+        let due = self.layout.buckets[self.launched..]
             .iter()
             .take_while(|it| it.end <= ready)
             .count();
@@ -453,10 +453,12 @@ impl<T: Element> Buckets<T> {
                 self.side.op_stream.raw,
             )
         }?;
-        for bucket in &self.buckets[self.launched..][..due] {
-            let len = self.tensors[bucket.end - 1].end - self.tensors[bucket.start].start;
+        for bucket in &self.layout.buckets[self.launched..][..due] {
+            let len =
+                self.layout.tensors[bucket.end - 1].end - self.layout.tensors[bucket.start].start;
             let mut bucket = Bucket::<T>(self.address(bucket.start), len, PhantomData);
-            self.side.all_reduce_in_place(&mut bucket, self.op)?;
+            let memory = Some(&self.layout.identify(self.launched));
+            (self.side.at_once()).all_reduce_as("all_reduce", memory, &mut bucket, self.op)?;
             self.launched += 1;
         }
         Ok(())
@@ -483,12 +485,12 @@ impl<T: Element> Buckets<T> {
     }
 
     fn address(&self, index: usize) -> u64 {
-        self.base + (self.tensors[index].start * size_of::<T>()) as u64
+        self.base + (self.layout.tensors[index].start * size_of::<T>()) as u64
     }
 
     fn range(&self, name: &'static str, index: usize) -> Result<Range<usize>> {
-        self.tensors.get(index).cloned().ok_or_else(|| {
-            let count = self.tensors.len();
+        self.layout.tensors.get(index).cloned().ok_or_else(|| {
+            let count = self.layout.tensors.len();
             Error::usage(
                 name,
                 format!("there is no tensor {index}; use one in 0..{count}"),
@@ -499,7 +501,7 @@ impl<T: Element> Buckets<T> {
     fn check_unready(&self, name: &'static str, index: usize) -> Result<()> {
         self.comm.core.check()?;
         self.range(name, index)?;
-        if self.fills[index].is_ready {
+        if self.fills[index].is_ready() {
             let problem = format!("tensor {index} is ready already; call `finish` between rounds");
             return Err(Error::usage(name, problem));
         }
@@ -540,46 +542,5 @@ unsafe impl<T: Element> BufferMut for Bucket<T> {
         stream: &'a CudaStream,
     ) -> Result<Lease<'a>, gpucomm_buffer::Error> {
         Buffer::lease(self, stream)
-    }
-}
-
-type Layout = (Vec<Range<usize>>, Vec<Range<usize>>);
-
-/// Each tensor's elements and each bucket's tensors, unless the total overflows.
-fn lay_out(lengths: &[usize], element: usize, bucket_bytes: usize) -> Option<Layout> {
-    let (mut tensors, mut buckets): Layout = Default::default();
-    for (index, &len) in lengths.iter().enumerate() {
-        let start = tensors
-            .last()
-            .map_or(0, |last| last.end)
-            .checked_next_multiple_of(ALIGNMENT / element)?;
-        let end = start.checked_add(len)?;
-        isize::try_from(end.checked_mul(element)?).ok()?;
-        match buckets.last_mut() {
-            Some(open) if (end - tensors[open.start].start) * element <= bucket_bytes => {
-                open.end += 1
-            }
-            _ => buckets.push(index..index + 1),
-        }
-        tensors.push(start..end);
-    }
-    Some((tensors, buckets))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::lay_out;
-
-    #[test]
-    fn tensors_are_aligned_and_buckets_close_at_their_size() {
-        let (tensors, buckets) = lay_out(&[3, 4, 0, 100, 1], 4, 32).unwrap();
-        assert_eq!(tensors, [0..3, 4..8, 8..8, 8..108, 108..109]);
-        assert_eq!(buckets, [0..3, 3..4, 4..5]);
-    }
-
-    #[test]
-    fn lengths_that_overflow_are_refused() {
-        assert_eq!(lay_out(&[usize::MAX, 1], 1, 32), None);
-        assert_eq!(lay_out(&[usize::MAX / 2], 4, 32), None);
     }
 }

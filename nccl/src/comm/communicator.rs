@@ -23,7 +23,7 @@ use crate::{Error, Result, Tuning};
 ///
 /// Operations are *stream-ordered*: they return once enqueued. Their buffers may be dropped at
 /// once, whichever stream owns them. A *collective* is called by every rank, in the same order,
-/// with the same counts, type, operator and root. Checked mode (`GPUCOMM_CHECK=1`) verifies that.
+/// with the same counts, type, operator and root. Calls that differ fail the communicator.
 ///
 /// Wait with [`synchronize`](Self::synchronize), which returns the error if a peer fails. cudarc's
 /// own waits cannot return it. So a failure holds the stream until a call has returned the error,
@@ -322,13 +322,18 @@ impl Communicator {
         Ok(())
     }
 
-    /// Notes that an operation is about to be launched on this handle's stream.
+    /// Notes that an operation is about to be launched on this handle's stream, and holds that back
+    /// until the ranks agree on what has been announced.
     #[inline(always)]
-    pub(crate) fn before_launch(&self) {
-        self.core
-            .channel
-            .gpu()
-            .before_launch(&self.tracked, Some(0));
+    pub(crate) fn before_launch(&self) -> Result<()> {
+        let channel = &self.core.channel;
+        // A call that is held on the stream runs at the release, and NCCL writes straight into a peer's
+        // registered buffer, trusting the count. So with those, a call that differs is never launched.
+        if self.core.has_registered.load(Ordering::Relaxed) {
+            channel.await_agreement()?;
+        }
+        channel.gpu().before_launch(&self.tracked, Some(0));
+        Ok(channel.hold_until_agreed(&self.tracked)?)
     }
 
     /// Fails if a failure has overtaken the launch.

@@ -105,7 +105,7 @@ impl Communicator {
     /// different ranks to spread a large start. Collective, blocking.
     ///
     /// Without a job nobody reports failed ranks, so only deadlines and NCCL's own errors end a
-    /// wait, and there is no checked mode.
+    /// wait, and calls that differ between the ranks are not refused.
     ///
     /// # Errors
     ///

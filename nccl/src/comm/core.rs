@@ -1,7 +1,7 @@
 //! What all handles of one communicator share: its place in the job, and whether it can be used.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, CudaSlice};
 use gpucomm_bootstrap::backend::{self, Channel, GpuChannel};
@@ -27,6 +27,10 @@ pub(crate) struct Core {
     pub(crate) scratch: Mutex<Option<CudaSlice<u8>>>,
     /// Held while the ranks agree on their windows and change them.
     pub(crate) windows: Mutex<()>,
+    /// Whether a buffer or a window has ever been registered.
+    pub(crate) has_registered: AtomicBool,
+    /// The layout of each live `Buckets`, and its number among those of that layout.
+    pub(crate) buckets: Mutex<Vec<Weak<(u64, u32)>>>,
     /// Last, because an exit waits for a teardown only as long as its channel exists.
     pub(crate) channel: GpuChannel,
 }
@@ -72,6 +76,8 @@ impl Core {
             is_suspended: AtomicBool::new(false),
             scratch: Mutex::default(),
             windows: Mutex::default(),
+            has_registered: AtomicBool::new(false),
+            buckets: Mutex::default(),
         }))
     }
 

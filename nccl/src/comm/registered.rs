@@ -15,6 +15,8 @@ static ENTRIES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 pub(crate) struct Registered {
     pub(crate) entry: Entry,
     pub(crate) region: Region,
+    /// Whether it is a window that all ranks must use at the same offsets.
+    pub(crate) is_symmetric: bool,
     /// Shared with the user's handle, for as long as that exists.
     pub(crate) user: Arc<()>,
 }
@@ -36,6 +38,7 @@ impl Registered {
         Self {
             entry,
             region,
+            is_symmetric: false,
             user: user.clone(),
         }
     }

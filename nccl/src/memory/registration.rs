@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use gpucomm_buffer::{Buffer, Region};
 use nccl_sys::ncclResult_t;
@@ -72,6 +73,7 @@ impl Communicator {
                 // SAFETY: `raw` is locked, and the list below keeps the memory alive.
                 let status = unsafe { register(raw, ptr as *mut c_void, bytes, &mut entry) };
                 if status == ncclResult_t::ncclSuccess {
+                    core.has_registered.store(true, Ordering::Relaxed);
                     core.raw.registered.lock().push(Registered::new(
                         Entry::Buffer(entry),
                         region,

@@ -153,7 +153,7 @@ impl Communicator {
             .map_err(Error::from)
             .and_then(|()| {
                 self.core.locked(name, || {
-                    self.before_launch();
+                    self.before_launch()?;
                     let (raw, give_up) = (&self.core.raw, || self.core.check_own());
                     // SAFETY: the communicator is locked and active.
                     unsafe { raw.poll_until_done(name, call(raw.ptr), give_up) }?;

@@ -122,10 +122,10 @@ impl Communicator {
         })?;
         let (out, region) = std::mem::ManuallyDrop::into_inner(pending);
         let (entry, user) = (Entry::Window(out.into_inner()), Arc::new(()));
-        core.raw
-            .registered
-            .lock()
-            .push(Registered::new(entry, region.clone(), &user));
+        let mut registered = Registered::new(entry, region.clone(), &user);
+        registered.is_symmetric = options.is_symmetric();
+        core.raw.registered.lock().push(registered);
+        core.has_registered.store(true, Ordering::Relaxed);
         Ok(Window {
             entry,
             region,

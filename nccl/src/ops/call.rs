@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use cudarc::driver::sys::CUstream;
-use gpucomm_bootstrap::backend::{Direction, Operation};
+use gpucomm_bootstrap::backend::Memory;
 use gpucomm_buffer::DataType;
 use nccl_sys::{Library, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclScalarResidence_t};
 
@@ -37,21 +37,6 @@ pub(crate) enum Kind<'a> {
     },
 }
 
-/// What the job is told of an operation, to number it and to compare it across ranks.
-#[derive(Clone, Copy)]
-pub(crate) struct Announcement(Operation, Option<(usize, Direction)>);
-
-impl Announcement {
-    #[inline(always)]
-    pub(crate) fn send(self, comm: &Communicator) -> Result<()> {
-        let channel = &comm.core.channel;
-        Ok(match self.1 {
-            None => channel.begin(self.0),
-            Some((peer, direction)) => channel.begin_transfer(self.0, peer, direction),
-        }?)
-    }
-}
-
 /// An operation whose arguments have been checked: `src` and `dst` address all that `kind` and
 /// `count` make NCCL read and write on this rank, and ranks are in range. The buffers stay leased
 /// until it has been submitted.
@@ -67,6 +52,8 @@ pub(crate) struct Call<'a> {
     pub(crate) dst: u64,
     /// Whether a buffer is safe code's, as opposed to one that its owner vouches for.
     pub(crate) is_tracked: bool,
+    /// What the buffer is, if all ranks must mean the same one.
+    pub(crate) memory: Option<&'a Memory>,
 }
 
 /// The arguments that all C calls share.
@@ -97,65 +84,6 @@ impl Kind<'_> {
 }
 
 impl Call<'_> {
-    #[inline(always)]
-    pub(crate) fn announcement(&self) -> Announcement {
-        let (op, root, transfer) = match self.kind {
-            Kind::AllReduce((op, _)) | Kind::ReduceScatter((op, _)) => (op.name(), None, None),
-            Kind::Reduce((op, _), root) => (op.name(), Some(root), None),
-            Kind::Broadcast(root) | Kind::Gather(root) | Kind::Scatter(root) => {
-                ("", Some(root), None)
-            }
-            Kind::Send(peer) => ("", None, Some((peer, Direction::Send))),
-            Kind::Recv(peer) => ("", None, Some((peer, Direction::Receive))),
-            _ => ("", None, None),
-        };
-        let dtype = self.data_type.name();
-        Announcement(
-            Operation {
-                name: self.name,
-                count: self.count,
-                dtype,
-                op,
-                root,
-            },
-            transfer,
-        )
-    }
-
-    /// Tells the job of the operation. In checked mode that waits for the peers to do the same.
-    #[inline(always)]
-    pub(crate) fn announce(&self) -> Result<()> {
-        self.announcement().send(self.comm)?;
-        match self.kind {
-            Kind::AllGatherUneven(recv) => self.compare_counts(|_| recv[self.comm.rank()], recv),
-            Kind::AllToAllUneven { send, recv } => self.compare_counts(|peer| send[peer], recv),
-            _ => Ok(()),
-        }
-    }
-
-    /// In checked mode, verifies that each rank sends what each other rank expects.
-    fn compare_counts(&self, send: impl Fn(usize) -> usize, recv: &[usize]) -> Result<()> {
-        let channel = &self.comm.core.channel;
-        if !channel.is_checked() || channel.is_detached() {
-            return Ok(());
-        }
-        let size = recv.len();
-        let counts: Vec<_> = (0..size).map(send).chain(recv.iter().copied()).collect();
-        let all = channel.exchange(self.name, &counts)?;
-        let mut pairs = (0..size).flat_map(|from| (0..size).map(move |to| (from, to)));
-        match pairs.find(|&(from, to)| all[from][to] != all[to][size + from]) {
-            None => Ok(()),
-            Some((from, to)) => {
-                let (sent, expected) = (all[from][to], all[to][size + from]);
-                let problem = format!(
-                    "rank {from} sends {sent} elements to rank {to}, which expects {expected}; \
-                     exchange the counts first"
-                );
-                Err(crate::Error::usage(self.name, problem))
-            }
-        }
-    }
-
     /// Whether it takes several C calls, which must then be in one group.
     #[inline(always)]
     pub(crate) fn needs_group(&self) -> bool {

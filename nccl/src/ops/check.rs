@@ -155,6 +155,7 @@ impl<'a> Args<'a> {
             src: ptr,
             dst: ptr,
             is_tracked: buffer.is_tracked(),
+            memory: None,
         }
     }
 
@@ -197,6 +198,7 @@ impl<'a> Args<'a> {
             src: src.ptr(),
             dst: dst.ptr(),
             is_tracked: src.is_tracked() || dst.is_tracked(),
+            memory: None,
         })
     }
 }

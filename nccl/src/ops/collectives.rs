@@ -620,7 +620,8 @@ impl Communicator {
         // A byte of another stream would tie the two together.
         let kept = kept.filter(|byte| Arc::ptr_eq(byte.stream(), self.stream()));
         let mut byte = kept.map_or_else(|| self.stream().alloc_zeros(1), Ok)?;
-        self.at_once().all_reduce_as("barrier", &mut byte, Max)?;
+        self.at_once()
+            .all_reduce_as("barrier", None, &mut byte, Max)?;
         *self.core.scratch.lock() = Some(byte);
         self.synchronize()
     }

@@ -10,7 +10,7 @@ use gpucomm_bootstrap::backend;
 use gpucomm_buffer::stream::{bind, on_any_thread, order, refuse_capture};
 use gpucomm_buffer::{Lease, Region};
 
-use super::call::Announcement;
+use super::announce::{self, Announcement};
 use super::group::{Batch, recycle};
 use super::submit::{Purpose, abandon};
 use crate::comm::locked_all;
@@ -26,7 +26,7 @@ pub struct Graph {
     comm: Communicator,
     users: Vec<User>,
     /// Each operation, with the index of its communicator in `users`.
-    operations: Vec<(usize, Announcement)>,
+    operations: Vec<(usize, Announcement<'static>)>,
     /// Each buffer, and whether the graph writes it.
     regions: Vec<(Region, bool)>,
     /// The other streams that the operations would have run on.
@@ -71,8 +71,9 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// Returns the error of `record`, and [`Error::Usage`] if this handle's stream is
-    /// [borrowed](Self::with_raw_stream). See also the [common errors](Communicator#common-errors).
+    /// Returns the error of `record`, [`Error::Job`] if another rank has captured different calls,
+    /// and [`Error::Usage`] if this handle's stream is [borrowed](Self::with_raw_stream). See also
+    /// the [common errors](Communicator#common-errors).
     ///
     /// # Examples
     ///
@@ -168,17 +169,17 @@ impl<'c> Capture<'c> {
             ));
         }
         let mut operations = Vec::new();
-        for call in &batch.calls {
-            let is_same = |user: &User| Arc::ptr_eq(&user.0.core, &call.comm.core);
+        for (comm, announcement) in announce::of_group(&batch.calls) {
+            let is_same = |user: &User| Arc::ptr_eq(&user.0.core, &comm.core);
             let user = graph.users.iter().position(is_same).unwrap_or_else(|| {
                 // Replays run on the graph's stream, so that communicator must wait for it too.
-                graph.users.push(User::new(
-                    &call.comm.with_op_stream(self.comm.op_stream.clone()),
-                ));
+                graph
+                    .users
+                    .push(User::new(&comm.with_op_stream(self.comm.op_stream.clone())));
                 graph.users.len() - 1
             });
-            operations.push((user, call.announcement()));
-            let stream = call.comm.stream();
+            operations.push((user, announcement.into_owned()));
+            let stream = comm.stream();
             if stream != self.comm.stream() && !graph.streams.contains(stream) {
                 graph.streams.push(stream.clone());
             }
@@ -211,6 +212,9 @@ impl<'c> Capture<'c> {
     fn finish(mut self) -> Result<Graph> {
         self.end()?;
         let graph = &mut self.graph;
+        for User(comm) in &graph.users {
+            comm.core.channel.await_agreement()?;
+        }
         // SAFETY: the graph was just captured, and `exec` is writable.
         unsafe { sys::cuGraphInstantiateWithFlags(&mut graph.exec, graph.graph, 0) }.result()?;
         Ok(Graph {
@@ -291,23 +295,19 @@ impl Graph {
         }
         others.clone().try_for_each(|other| order(other, own))?;
         leases.iter_mut().for_each(Lease::confirm);
-        let announce = |&(user, operation): &(usize, Announcement)| operation.send(&users[user].0);
-        let launched = self
-            .operations
-            .iter()
-            .try_for_each(announce)
-            .and_then(|()| {
-                locked_all(users.iter().map(|user| &*user.0.core), NAME, &mut || {
-                    users.iter().for_each(|user| user.0.before_launch());
-                    // SAFETY: the communicators are locked and active, and the buffers are leased.
-                    unsafe { result::graph::launch(self.exec, own) }?;
-                    others.clone().try_for_each(|other| order(own, other))?;
-                    users
-                        .iter()
-                        .map(|user| user.0.after_launch())
-                        .fold(Ok(()), Result::and)
-                })
-            });
+        let launched = locked_all(users.iter().map(|user| &*user.0.core), NAME, &mut || {
+            for (user, operation) in &self.operations {
+                operation.send(&users[*user].0)?;
+            }
+            users.iter().try_for_each(|user| user.0.before_launch())?;
+            // SAFETY: the communicators are locked and active, and the buffers are leased.
+            unsafe { result::graph::launch(self.exec, own) }?;
+            others.clone().try_for_each(|other| order(own, other))?;
+            users
+                .iter()
+                .map(|user| user.0.after_launch())
+                .fold(Ok(()), Result::and)
+        });
         let launched =
             launched.map_err(|error| abandon(users.iter().map(|user| &*user.0.core), error));
         self.leases = recycle(leases);

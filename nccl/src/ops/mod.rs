@@ -3,9 +3,10 @@
 //! 1. `collectives` has the public method.
 //! 2. `record` leases the buffers, and has `check` turn the arguments into a `Call`.
 //! 3. `group` passes the call on at once, or keeps it for a group or a graph.
-//! 4. `submit` announces it to the job and takes the locks.
+//! 4. `submit` takes the locks, and has `announce` tell the job.
 //! 5. `call` makes the C call.
 
+mod announce;
 mod call;
 mod check;
 mod collectives;

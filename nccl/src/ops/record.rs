@@ -1,5 +1,6 @@
 //! Each operation of a group: its buffers are leased, and its arguments checked into a [`Call`].
 
+use gpucomm_bootstrap::backend::Memory;
 use gpucomm_buffer::{Buffer, BufferMut};
 
 use super::Group;
@@ -38,23 +39,22 @@ impl<'a> Group<'_, 'a> {
         buffer: &'a mut impl BufferMut<Element = T>,
         op: impl Reduction<T>,
     ) -> Result<()> {
-        self.all_reduce_as("all_reduce", buffer, op)
+        self.all_reduce_as("all_reduce", None, buffer, op)
     }
 
-    /// An all-reduce in place that reports and checked mode know as `name`.
+    /// An all-reduce in place that the job knows as `name`, of `memory`.
     #[inline]
     pub(crate) fn all_reduce_as<T>(
         &mut self,
         name: &'static str,
+        memory: Option<&'a Memory>,
         buffer: &'a mut impl BufferMut<Element = T>,
         op: impl Reduction<T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, name)?;
         let buffer = self.write(args.name, buffer)?;
-        self.push(
-            args.single(Kind::AllReduce(args.combine(op, &buffer)?), &buffer),
-            [buffer],
-        )
+        let call = args.single(Kind::AllReduce(args.combine(op, &buffer)?), &buffer);
+        self.push(Call { memory, ..call }, [buffer])
     }
 
     /// Records [`Communicator::reduce`](crate::Communicator::reduce).

@@ -9,7 +9,7 @@ use gpucomm_buffer::stream::{bind, order};
 use nccl_sys::{ncclResult_t, ncclSimInfo_t};
 
 use super::call::{Call, Kind};
-use super::trivial;
+use super::{announce, trivial};
 use crate::comm::{Core, Stop, in_lock_order, locked_all};
 use crate::library::{Status, status_of};
 use crate::{Communicator, Error, Result};
@@ -37,9 +37,9 @@ pub(crate) fn launch(call: Call<'_>, leases: &mut [Lease<'_>]) -> Result<()> {
     }
     prepare(&call)?;
     leases.iter_mut().for_each(Lease::confirm);
-    call.announce().map_err(|error| core.fail(error))?;
     let launched = core.locked(call.name, || {
-        comm.before_launch();
+        call.announcement().send(comm)?;
+        comm.before_launch()?;
         // SAFETY: the communicator is locked and active, and the stream is its own.
         if unsafe { issue(&call, comm.op_stream.raw) }? == Status::InProgress {
             // SAFETY: as above.
@@ -68,11 +68,11 @@ pub(crate) fn submit(
             .iter()
             .try_for_each(|call| bridge(call, Moment::Before))?;
     }
-    // Even a capture or an estimate may wait for the peers, while NCCL connects to them.
-    let announced = calls.iter().try_for_each(Call::announce);
     let launches = calls.iter().filter(|_| is_launch).map(|call| call.comm);
     let mut issue_locked = || {
-        launches.clone().for_each(Communicator::before_launch);
+        // Even a capture or an estimate may wait for the peers, while NCCL connects to them.
+        announce::of_group(calls).try_for_each(|(comm, call)| call.send(comm))?;
+        launches.clone().try_for_each(Communicator::before_launch)?;
         // SAFETY: `locked_all` locks every communicator and checks that it is active.
         let estimate = unsafe { issue_group(calls, purpose) }?;
         launches
@@ -81,8 +81,7 @@ pub(crate) fn submit(
             .fold(Ok(()), Result::and)?;
         Ok(estimate)
     };
-    let submitted =
-        announced.and_then(|()| locked_all(users(calls), calls[0].name, &mut issue_locked));
+    let submitted = locked_all(users(calls), calls[0].name, &mut issue_locked);
     let submitted = submitted.map_err(|error| abandon(users(calls), error));
     if !matches!(purpose, Purpose::Capture(_)) {
         calls

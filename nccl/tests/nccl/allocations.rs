@@ -60,6 +60,8 @@ fn warm_operations_do_not_allocate() {
             Ok(ALLOCATIONS.get() - before)
         };
         assert_ne!(round()?, 0, "the first round shows that the counter works");
+        // A call that is compared allocates its message, so from here on none is.
+        round()?;
         for _ in 0..20 {
             assert_eq!(round()?, 0);
         }

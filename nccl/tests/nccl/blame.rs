@@ -259,11 +259,11 @@ fn a_replay_that_one_rank_skips_is_not_blamed_on_the_hardware() {
     });
 }
 
-/// Ranks 1 and 2 have agreed on their first operation, and rank 1 waits in NCCL to connect.
+/// Ranks 1 and 2 have issued the same operation, which rank 2 cannot launch until it has connected.
 #[test]
 fn a_stall_is_traced_through_a_call_that_waits_to_connect() {
     let simulation = patient(4).env("GPUCOMM_TIMEOUT", "6");
-    simulation.env("GPUCOMM_CHECK", "1").run(|job| {
+    simulation.run(|job| {
         let ((world, mut first), rank) = (connect(job)?, job.rank());
         let mut second = first.clone();
         let pair = |low: usize| {
@@ -276,7 +276,9 @@ fn a_stall_is_traced_through_a_call_that_waits_to_connect() {
             (0, _) => lower.barrier(),
             (1, Some(upper)) => {
                 pause(700);
-                upper.all_reduce_in_place(&mut first, Sum)
+                upper
+                    .all_reduce_in_place(&mut first, Sum)
+                    .and_then(|()| upper.synchronize())
             }
             (2, Some(upper)) => {
                 pause(700);

@@ -113,3 +113,25 @@ fn a_tensor_is_unpacked_only_between_rounds() {
         Ok(())
     });
 }
+
+#[test]
+fn a_tensor_cannot_be_used_while_it_is_reduced() {
+    late(2).run(|job| {
+        let (comm, ones) = connect(job)?;
+        let (stream, mut buckets) = (comm.stream(), Buckets::new(&comm, &[8, 8], Sum)?);
+        let (mut view, mut copy) = (buckets.tensor(0)?, ones.clone());
+        buckets.pack(0, &ones)?;
+        assert_error(buckets.tensor(0), &["being reduced", "`finish`"]);
+        assert_error(comm.all_reduce(&view, &mut copy, Sum), &["being reduced"]);
+        assert!(stream.clone_dtoh(&view).is_err());
+        assert!(stream.clone_dtoh(&view.as_view()).is_err());
+        assert!(stream.memcpy_dtod(&ones, &mut view).is_err());
+
+        buckets.finish()?;
+        let other = stream.context().new_stream()?;
+        assert_eq!(other.clone_dtoh(&view)?, [2.0; 8]);
+        comm.abort();
+        assert_error(buckets.tensor(0), &["aborted"]);
+        Ok(())
+    });
+}

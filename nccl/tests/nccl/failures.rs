@@ -64,26 +64,6 @@ fn a_call_that_cannot_be_interrupted_ends_the_process_with_the_reason() {
 }
 
 #[test]
-fn checked_mode_names_the_operation_and_the_odd_rank_on_every_rank() {
-    Simulation::new(3).env("GPUCOMM_CHECK", "1").run(|job| {
-        let (comm, mut values) = connect(job)?;
-        comm.barrier()?;
-        let result = match job.rank() {
-            1 => comm.all_gather_in_place(&mut values.slice_mut(..6)),
-            _ => comm.all_reduce_in_place(&mut values, Sum),
-        };
-        assert_error(
-            result,
-            &[
-                "operation 3: rank 1 called all_gather",
-                "the others all_reduce",
-            ],
-        );
-        Ok(())
-    });
-}
-
-#[test]
 fn in_a_forked_child_calls_fail_and_drop_does_nothing() {
     simulate(2, |job| {
         let (comm, mut values) = connect(job)?;

@@ -4,6 +4,7 @@ mod allocations;
 mod blame;
 mod buckets;
 mod buffers;
+mod comparing;
 mod failures;
 mod holding;
 mod leaving;

@@ -168,7 +168,8 @@ impl<'a> Launch<'a> {
         self
     }
 
-    /// Adds a pointer to symmetric memory, or to other memory that the kernel only reads.
+    /// Adds a pointer to symmetric memory, or to other memory that the kernel only reads. Across
+    /// streams it is ordered as a read, so two kernels that signal each other there can run at once.
     pub fn buffer(self, buffer: &'a impl Buffer) -> Self {
         self.lease(|stream| buffer.lease(stream))
     }

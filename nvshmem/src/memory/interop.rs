@@ -1,12 +1,11 @@
 //! Symmetric memory as cudarc, `nccl` and `gdrcopy` take it.
 
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
-    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs,
+    CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs,
     PushKernelArg, SyncOnDrop,
 };
 use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, Region};
@@ -18,12 +17,12 @@ impl<T: Element> Symmetric<T> {
     ///
     /// A view belongs to the default stream, so operations on views wait for each other through it.
     /// cudarc's copies and launches, `nccl` and `gdrcopy` also take the `Symmetric` itself, which
-    /// orders nothing:
+    /// waits only for earlier uses of the same elements:
     ///
     /// ```no_run
     /// # use nvshmem::{Symmetric, cudarc::driver::*};
-    /// # fn f(scale: CudaFunction, data: Symmetric<f32>, stream: std::sync::Arc<CudaStream>) {
-    /// stream.launch_builder(&scale).arg(&data).arg(&2.0f32);
+    /// # fn f(scale: CudaFunction, mut data: Symmetric<f32>, stream: std::sync::Arc<CudaStream>) {
+    /// stream.launch_builder(&scale).arg(&mut data).arg(&2.0f32);
     /// # }
     /// ```
     ///
@@ -31,7 +30,10 @@ impl<T: Element> Symmetric<T> {
     ///
     /// Returns only the [common errors](crate::World#common-errors).
     pub fn as_view(&self) -> Result<CudaView<'_, T>> {
-        Ok(self.slice_alias()?.as_view())
+        self.prepare_view()?;
+        // SAFETY: the part holds this many `T`s.
+        let view = unsafe { self.part.slice(None, false)?.transmute(self.len()) };
+        Ok(view.expect("the part is as long as its handle"))
     }
 
     /// A cudarc view of this PE's elements, for writing.
@@ -58,37 +60,18 @@ impl<T: Element> Symmetric<T> {
     ///
     /// Returns only the [common errors](crate::World#common-errors).
     pub fn as_view_mut(&mut self) -> Result<CudaViewMut<'_, T>> {
-        self.slice_alias()?;
-        let slice = self
-            .alias
-            .0
-            .get_mut()
-            .expect("the alias has just been made");
-        Ok(slice.as_view_mut())
+        self.prepare_view()?;
+        let len = self.len();
+        // SAFETY: the part holds this many `T`s, and only a view of its slice is given out.
+        let view = unsafe { self.part.slice_mut(None)?.transmute_mut(len) };
+        Ok(view.expect("the part is as long as its handle"))
     }
 
-    fn slice_alias(&self) -> Result<&CudaSlice<T>> {
-        if let Some(slice) = self.alias.0.get() {
-            return Ok(slice);
-        }
+    fn prepare_view(&self) -> Result<()> {
         // What cudarc does with a view cannot be seen from here.
-        self.runtime()
-            .may_feed_other_gpus
-            .store(true, Ordering::Relaxed);
-        // cudarc panics below if it cannot make an event.
-        self.runtime().bind()?;
-        self.runtime().context.new_event(None)?;
-        Ok(self.alias.0.get_or_init(|| {
-            let stream = &self.runtime().stream;
-            // SAFETY: `self` keeps the memory alive for as long as the alias, which never frees it.
-            ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(self.address, self.len()) })
-        }))
-    }
-
-    fn to_region(&self) -> Region {
-        let (context, owner) = (&self.runtime().context, self.allocation.clone());
-        // SAFETY: a block is freed only after its last handle has gone and the GPU has drained.
-        unsafe { Region::new(context, self.address, self.len(), T::TYPE, owner) }
+        let runtime = self.runtime();
+        runtime.may_feed_other_gpus.store(true, Ordering::Relaxed);
+        runtime.bind()
     }
 }
 
@@ -103,16 +86,18 @@ unsafe impl<T: Element> Buffer for Symmetric<T> {
 
     #[inline]
     fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, gpucomm_buffer::Error> {
-        if stream.context().cu_ctx() != self.runtime().context.cu_ctx() {
-            // Let the region word the refusal.
-            drop(self.to_region().lease(stream)?);
-        }
-        // SAFETY: a block is freed only after its last handle has gone and the GPU has drained.
-        Ok(unsafe { Lease::unordered(self.address, self.len(), T::TYPE) })
+        // SAFETY: the part holds `T`s.
+        unsafe { self.part.lease(stream, false, T::TYPE) }
     }
 
     fn region(&self) -> Option<Region> {
-        Some(self.to_region())
+        let (context, owner) = (&self.runtime().context, self.allocation.clone());
+        // SAFETY: a block is freed only after its last handle has gone and the GPU has drained. The
+        // part has the handle's own addresses.
+        Some(unsafe {
+            Region::new(context, self.address, self.len(), T::TYPE, owner)
+                .ordered_by(self.part.part(self.addresses()))
+        })
     }
 }
 
@@ -123,7 +108,8 @@ unsafe impl<T: Element> BufferMut for Symmetric<T> {
         &'a mut self,
         stream: &'a CudaStream,
     ) -> Result<Lease<'a>, gpucomm_buffer::Error> {
-        Buffer::lease(self, stream)
+        // SAFETY: the part holds `T`s.
+        unsafe { self.part.lease(stream, true, T::TYPE) }
     }
 }
 
@@ -137,29 +123,69 @@ impl<T> DeviceSlice<T> for Symmetric<T> {
     }
 }
 
+impl<T> Symmetric<T> {
+    /// Whether `stream` is in another context, for whose work a free would not wait.
+    fn is_foreign(&self, stream: &CudaStream) -> bool {
+        let runtime = self.runtime();
+        // cudarc passes our own stream for a copy that it then enqueues on another GPU.
+        if std::ptr::eq(stream, &*runtime.stream) {
+            runtime.may_feed_other_gpus.store(true, Ordering::Relaxed);
+        }
+        stream.context().cu_ctx() != runtime.context.cu_ctx()
+    }
+}
+
 impl<T> DevicePtr<T> for Symmetric<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        // cudarc passes our own stream for a copy that it then enqueues on another GPU.
-        if std::ptr::eq(stream, &*self.runtime().stream) {
-            self.runtime()
-                .may_feed_other_gpus
-                .store(true, Ordering::Relaxed);
-        }
-        // A free waits only for the world's context.
-        let is_foreign = stream.context().cu_ctx() != self.runtime().context.cu_ctx();
-        (self.address, SyncOnDrop::Sync(is_foreign.then_some(stream)))
+        let is_foreign = self.is_foreign(stream);
+        let slice = self.part.tracked(Some(stream), false);
+        let tracking = slice.map(|slice| slice.device_ptr(stream).1);
+        (self.address, ending(tracking, is_foreign, stream))
     }
 }
 
 impl<T> DevicePtrMut<T> for Symmetric<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        DevicePtr::device_ptr(self, stream)
+        let is_foreign = self.is_foreign(stream);
+        // SAFETY: the slice is only asked for its address.
+        let slice = unsafe { self.part.tracked_mut(Some(stream)) };
+        let tracking = slice.map(|slice| slice.device_ptr_mut(stream).1);
+        (self.address, ending(tracking, is_foreign, stream))
+    }
+}
+
+/// An event cannot be recorded on a stream of another context, so the host waits for that.
+fn ending<'a>(
+    tracking: Option<SyncOnDrop<'a>>,
+    is_foreign: bool,
+    stream: &'a CudaStream,
+) -> SyncOnDrop<'a> {
+    match tracking {
+        Some(tracking) if !is_foreign => tracking,
+        tracking => {
+            std::mem::forget(tracking);
+            SyncOnDrop::Sync(is_foreign.then_some(stream))
+        }
     }
 }
 
 // SAFETY: the kernel gets the address of memory that outlives the launch.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Symmetric<T>> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b Symmetric<T>) -> &mut Self {
-        self.arg(&buffer.address)
+        match buffer.part.tracked(None, false) {
+            Some(slice) => self.arg(slice),
+            None => self.arg(&buffer.address),
+        }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Symmetric<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b mut Symmetric<T>) -> &mut Self {
+        // SAFETY: a launch only takes the slice's address and its events.
+        match unsafe { buffer.part.tracked_mut(None) } {
+            Some(slice) => self.arg(slice),
+            None => self.arg(&buffer.address),
+        }
     }
 }

@@ -1,14 +1,15 @@
 //! Symmetric memory: its handle, its parts, and copies to and from the host.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Range, RangeBounds};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaSlice, CudaStream, DriverError, result};
+use cudarc::driver::{CudaStream, DriverError, result};
 use gpucomm_bootstrap::backend;
-use gpucomm_buffer::{Element, check_range};
+use gpucomm_buffer::{Element, Lease, Part, check_range};
 
 use crate::error::{check_len, check_pe};
 use crate::ffi::pointer;
@@ -22,7 +23,9 @@ use crate::{Result, World};
 /// [allocation](World::alloc) or [`World::reclaim`], once all PEs have dropped it and finished their
 /// queued work.
 ///
-/// Nothing tracks who uses the memory. Order its uses with streams, barriers and signals.
+/// This PE's own calls are ordered across its streams, as cudarc orders those on a slice, wherever
+/// their handles overlap. Signals, waits and what other PEs do are not: order those with barriers and
+/// signals.
 ///
 /// # Why this is safe
 ///
@@ -60,18 +63,37 @@ use crate::{Result, World};
 pub struct Symmetric<T> {
     pub(crate) address: CUdeviceptr,
     len: usize,
-    pub(crate) alias: Alias<T>,
+    /// Dropped by hand, since that calls CUDA.
+    pub(crate) part: ManuallyDrop<Part>,
     pub(crate) allocation: Arc<Allocation>,
+    element: PhantomData<T>,
 }
 
 impl<T> Symmetric<T> {
     pub(crate) fn new(allocation: Allocation, len: usize) -> Self {
-        let (address, alias) = (allocation.address, Alias(OnceLock::new()));
+        let (address, stream) = (allocation.address, &allocation.runtime.stream);
+        // SAFETY: a block is freed only after its last handle has gone and the GPU has drained.
+        let part = unsafe { Part::whole(stream, address..address + (len * size_of::<T>()) as u64) };
         Self {
             address,
             len,
-            alias,
+            part: ManuallyDrop::new(part),
             allocation: Arc::new(allocation),
+            element: PhantomData,
+        }
+    }
+
+    /// Another handle, to elements that lie within this one's.
+    #[inline]
+    fn within(&self, Range { start, end }: Range<usize>) -> Self {
+        let [from, to] = [start, end].map(|index| self.address + (index * size_of::<T>()) as u64);
+        Self {
+            address: from,
+            len: end - start,
+            // SAFETY: the elements lie within the block.
+            part: ManuallyDrop::new(unsafe { self.part.part(from..to) }),
+            allocation: self.allocation.clone(),
+            element: PhantomData,
         }
     }
 
@@ -126,12 +148,7 @@ impl<T> Symmetric<T> {
     /// ```
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let Range { start, end } = check_range(range, self.len)?;
-        Ok(Self {
-            address: self.address + (start * size_of::<T>()) as u64,
-            len: end - start,
-            ..self.clone()
-        })
+        Ok(self.within(check_range(range, self.len)?))
     }
 
     /// The device address of this PE's first element, which kernels can also give to NVSHMEM to
@@ -186,13 +203,6 @@ impl<T> Symmetric<T> {
     pub(crate) fn addresses(&self) -> Range<u64> {
         self.address..self.address + self.num_bytes() as u64
     }
-
-    /// The address of the element at `index`, if it exists.
-    #[inline]
-    pub(crate) fn address_of(&self, index: usize) -> Result<CUdeviceptr> {
-        check_range(index..=index, self.len)?;
-        Ok(self.address + (index * size_of::<T>()) as u64)
-    }
 }
 
 impl<T: Element> Symmetric<T> {
@@ -218,6 +228,7 @@ impl<T: Element> Symmetric<T> {
     /// ```
     pub fn copy_from_host(&self, src: &[T], stream: &Arc<CudaStream>) -> Result<()> {
         check_len("copy_from_host", "source", self.len, src.len())?;
+        let _order = self.enter(stream, true)?;
         self.copy("copy_from_host", stream, || {
             // SAFETY: the lengths are equal, and `copy` waits until `src` has been read.
             unsafe { result::memcpy_htod_async(self.address, src, stream.cu_stream()) }
@@ -251,6 +262,13 @@ impl<T: Element> Symmetric<T> {
     /// ```
     pub fn copy_to_host(&self, dst: &mut [T], stream: &Arc<CudaStream>) -> Result<()> {
         check_len("copy_to_host", "destination", self.len, dst.len())?;
+        let _order = self.enter(stream, false)?;
+        self.read_unordered(dst, stream)
+    }
+
+    /// `dst` has the same length.
+    pub(crate) fn read_unordered(&self, dst: &mut [T], stream: &Arc<CudaStream>) -> Result<()> {
+        assert_eq!(dst.len(), self.len);
         self.copy("copy_to_host", stream, || {
             // SAFETY: the lengths are equal, any bits are a valid `T`, and `copy` waits until
             // `dst` has been written.
@@ -286,6 +304,28 @@ impl<T: Element> Symmetric<T> {
         Ok(values)
     }
 
+    /// Checks that an operation may be enqueued on `stream`, and orders its use of this PE's elements.
+    #[inline]
+    pub(crate) fn enter<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> Result<Lease<'a>> {
+        self.runtime().enter(stream)?;
+        // SAFETY: the part holds `T`s.
+        Ok(unsafe { self.part.lease(stream, writes, T::TYPE) }?)
+    }
+
+    /// As [`enter`](Self::enter) for a transfer with `pe`, which orders nothing unless it is this PE.
+    #[inline]
+    pub(crate) fn enter_at<'a>(
+        &'a self,
+        pe: usize,
+        stream: &'a CudaStream,
+        writes: bool,
+    ) -> Result<Option<Lease<'a>>> {
+        match pe == self.runtime().my_pe {
+            true => self.enter(stream, writes).map(Some),
+            false => self.runtime().enter(stream).map(|()| None),
+        }
+    }
+
     pub(crate) fn copy(
         &self,
         what: &'static str,
@@ -309,12 +349,16 @@ impl<T> Clone for Symmetric<T> {
     /// Another handle to the same memory.
     #[inline]
     fn clone(&self) -> Self {
-        let Self { address, len, .. } = *self;
-        Self {
-            address,
-            len,
-            alias: Alias(OnceLock::new()),
-            allocation: self.allocation.clone(),
+        self.within(0..self.len)
+    }
+}
+
+impl<T> Drop for Symmetric<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if !backend::forked() {
+            // SAFETY: the part is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.part) };
         }
     }
 }
@@ -341,20 +385,6 @@ impl Drop for Allocation {
         // `nvshmem_free` holds a barrier, and a drop may happen on one PE only.
         if !backend::forked() {
             self.runtime.heap.lock().retire(self.address);
-        }
-    }
-}
-
-/// A cudarc slice that gives out views. It must never free, nor be borrowed as `&mut CudaSlice`.
-pub(crate) struct Alias<T>(pub OnceLock<ManuallyDrop<CudaSlice<T>>>);
-
-impl<T> Drop for Alias<T> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(slice) = self.0.take()
-            && !backend::forked()
-        {
-            ManuallyDrop::into_inner(slice).leak();
         }
     }
 }

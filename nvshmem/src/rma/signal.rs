@@ -186,7 +186,7 @@ impl Signal {
     #[doc(alias = "nvshmem_signal_fetch")]
     pub fn fetch(&self, stream: &Arc<CudaStream>) -> Result<u64> {
         let mut value = [0];
-        self.word.copy_to_host(&mut value, stream)?;
+        self.word.read_unordered(&mut value, stream)?;
         Ok(value[0])
     }
 }

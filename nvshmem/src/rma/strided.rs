@@ -69,7 +69,7 @@ impl<T: Element> Symmetric<T> {
         pe: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        self.runtime().enter(stream)?;
+        let _own = self.enter_at(pe, stream, true)?;
         self.strided(
             Direction::Put,
             src.lease(stream)?.tentative(),
@@ -113,7 +113,7 @@ impl<T: Element> Symmetric<T> {
         pe: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        self.runtime().enter(stream)?;
+        let _own = self.enter_at(pe, stream, false)?;
         self.strided(
             Direction::Get,
             dst.lease_mut(stream)?.tentative(),

@@ -74,7 +74,7 @@ impl<T: Element> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         let runtime = self.runtime();
-        runtime.enter(stream)?;
+        let _own = self.enter_at(pe, stream, true)?;
         self.transfer("put", src.lease(stream)?, pe, stream, |_, local, pe| {
             let put = runtime.library.nvshmemx_putmem_on_stream()?;
             // SAFETY: `transfer` has checked both ranges and the PE, and the lease keeps `src`.
@@ -141,7 +141,7 @@ impl<T: Element> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         let runtime = self.runtime();
-        runtime.enter(stream)?;
+        let _own = self.enter_at(pe, stream, false)?;
         self.transfer("get", dst.lease_mut(stream)?, pe, stream, |_, local, pe| {
             let get = runtime.library.nvshmemx_getmem_on_stream()?;
             // SAFETY: `transfer` has checked both ranges and the PE, and the lease keeps `dst`.
@@ -203,7 +203,7 @@ impl<T: Element> Symmetric<T> {
     #[doc(alias = "nvshmem_put_nbi", alias = "nvshmemx_putmem_nbi_on_stream")]
     pub fn put_nbi(&self, src: &Self, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.runtime();
-        runtime.enter(stream)?;
+        let _own = self.enter_at(pe, stream, true)?;
         self.transfer(
             "put_nbi",
             src.lease(stream)?,
@@ -256,7 +256,7 @@ impl<T: Element> Symmetric<T> {
     #[doc(alias = "nvshmem_get_nbi", alias = "nvshmemx_getmem_nbi_on_stream")]
     pub fn get_nbi(&self, dst: &mut Self, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.runtime();
-        runtime.enter(stream)?;
+        let _own = self.enter_at(pe, stream, false)?;
         self.transfer(
             "get_nbi",
             dst.lease_mut(stream)?,
@@ -317,9 +317,10 @@ impl<T: Element> Symmetric<T> {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         let runtime = self.runtime();
-        let address = self.address_of(index)?;
         let number = check_pe(pe, runtime.n_pes)?;
-        runtime.enter(stream)?;
+        let element = self.slice(index..=index)?;
+        let address = element.address;
+        let _own = element.enter_at(pe, stream, true)?;
         if runtime.is_mapped[pe] {
             // SAFETY: the lock is held, and the element exists on that PE, which is mapped.
             return runtime.enqueue(stream, None, |_| unsafe {
@@ -373,9 +374,10 @@ impl<T: Element> Symmetric<T> {
     #[doc(alias = "nvshmem_g")]
     pub fn get_value(&self, index: usize, pe: usize, stream: &Arc<CudaStream>) -> Result<T> {
         let runtime = self.runtime();
-        let address = self.address_of(index)?;
         let pe = check_pe(pe, runtime.n_pes)?;
-        runtime.enter(stream)?;
+        let element = self.slice(index..=index)?;
+        let address = element.address;
+        let _own = element.enter_at(pe as usize, stream, false)?;
         // NVSHMEM's own call exits for a PE that is reached over a network.
         let get = runtime.library.nvshmemx_getmem_on_stream()?;
         let mut value = [T::default()];

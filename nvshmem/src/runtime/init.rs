@@ -117,6 +117,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
             channel: channel.clone(),
             split_teams: Mutex::default(),
             heap: Mutex::new(heap),
+            origin: scratch,
             registry: Mutex::default(),
             releases: Mutex::default(),
             scratch: Scratch::new(scratch),

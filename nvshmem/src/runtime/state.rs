@@ -47,6 +47,8 @@ pub(crate) struct Runtime {
     pub predefined: Vec<Arc<TeamState>>,
     pub split_teams: Mutex<Vec<SplitTeam>>,
     pub heap: Mutex<Heap>,
+    /// An address from which each block of the heap is equally far on every PE.
+    pub origin: u64,
     pub registry: Mutex<Registry>,
     pub releases: Mutex<Releases>,
     pub scratch: Scratch,

@@ -18,7 +18,7 @@ use crate::{Error, Options, Result};
 /// they do not come by the job's deadline, or during a panic, it fails the job instead.
 ///
 /// A world can be used from any thread. All PEs must make a team's collective calls in the same
-/// order and with matching arguments; `GPUCOMM_CHECK=1` verifies that.
+/// order and with matching arguments. Calls that differ fail the world.
 ///
 /// # Common errors
 ///

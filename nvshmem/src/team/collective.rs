@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use gpucomm_bootstrap::backend::Operation;
-use gpucomm_buffer::Element;
+use gpucomm_bootstrap::backend::{Memory, Operation};
+use gpucomm_buffer::{Element, Lease};
 
 use super::multicast;
 use crate::error::{check, check_disjoint, check_len, check_pe};
@@ -98,10 +98,8 @@ impl Team {
         let number = check_pe(root, self.n_pes())?;
         let broadcast = self.runtime().library.nvshmemx_broadcastmem_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
-        let operation = Operation {
-            root: Some(root),
-            ..operation::<T>("broadcast", src.len())
-        };
+        let (mut operation, _uses) = begin("broadcast", src.len(), src, dst, stream)?;
+        operation.root = Some(root);
         // SAFETY: both buffers are symmetric and of this size, and the root is a member.
         self.push(operation, stream, || unsafe {
             broadcast(
@@ -152,21 +150,23 @@ impl Team {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.check_buffers("collect", src, dst, src.len().saturating_mul(self.n_pes()))?;
+        let (operation, _uses) = begin("collect", src.len(), src, dst, stream)?;
         if self.state.has_multicast
             && !multicast::can_collect(src.address, dst.address, src.num_bytes())
         {
-            return self.collect_by_puts(src, dst, stream);
+            return self.collect_by_puts(operation, src, dst, stream);
         }
         let collect = self.runtime().library.nvshmemx_fcollectmem_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
         // SAFETY: both buffers are symmetric, and `dst` has room for every member's block.
-        self.push(operation::<T>("collect", src.len()), stream, || unsafe {
+        self.push(operation, stream, || unsafe {
             collect(self.as_raw(), to, from, src.num_bytes(), raw(stream))
         })
     }
 
     fn collect_by_puts<T: Element>(
         &self,
+        operation: Operation,
         src: &Symmetric<T>,
         dst: &Symmetric<T>,
         stream: &Arc<CudaStream>,
@@ -174,7 +174,6 @@ impl Team {
         let (runtime, bytes) = (self.runtime(), src.num_bytes());
         let put = runtime.library.nvshmemx_putmem_on_stream()?;
         let to = pointer(dst.address + (self.my_pe() * bytes) as u64);
-        let operation = operation::<T>("collect", src.len());
         self.state.submit(runtime, operation, stream, |calls| {
             if bytes == 0 {
                 return Ok(());
@@ -224,8 +223,9 @@ impl Team {
         self.check_buffers("all_to_all", src, dst, src.len())?;
         let all_to_all = self.runtime().library.nvshmemx_alltoallmem_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
+        let (operation, _uses) = begin("all_to_all", count, src, dst, stream)?;
         // SAFETY: both buffers are symmetric, and hold a block of this size for every member.
-        self.push(operation::<T>("all_to_all", count), stream, || unsafe {
+        self.push(operation, stream, || unsafe {
             all_to_all(self.as_raw(), to, from, count * size_of::<T>(), raw(stream))
         })
     }
@@ -292,11 +292,28 @@ impl Team {
     }
 }
 
-pub(crate) fn operation<T: Element>(name: &'static str, count: usize) -> Operation {
-    Operation {
+/// Describes a collective on two buffers, and orders its use of them while the leases are held.
+pub(crate) fn begin<'a, T: Element>(
+    name: &'static str,
+    count: usize,
+    src: &'a Symmetric<T>,
+    dst: &'a Symmetric<T>,
+    stream: &'a CudaStream,
+) -> Result<(Operation, [Lease<'a>; 2])> {
+    let offset =
+        |buffer: &Symmetric<T>| buffer.address.wrapping_sub(buffer.runtime().origin) as i64;
+    let operation = Operation {
         name,
         count,
         dtype: T::TYPE.name(),
+        memory: match count {
+            0 => Memory::Any,
+            _ => Memory::Heap([offset(src), offset(dst)]),
+        },
         ..Operation::default()
-    }
+    };
+    Ok((
+        operation,
+        [src.enter(stream, false)?, dst.enter(stream, true)?],
+    ))
 }

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaStream, DevicePtrMut, result};
 use gpucomm_bootstrap::backend::Operation;
 use gpucomm_buffer::Element;
 
-use super::collective::operation;
+use super::collective::begin;
 use super::multicast;
 use super::operator::Functions;
 use crate::error::check;
@@ -52,10 +52,8 @@ impl Team {
     ) -> Result<()> {
         self.check_buffers("reduce", src, dst, src.len())?;
         let functions = Op::functions(self.runtime().library)?;
-        let operation = Operation {
-            op: Op::NAME,
-            ..operation::<T>("reduce", src.len())
-        };
+        let (mut operation, _uses) = begin("reduce", src.len(), src, dst, stream)?;
+        operation.op = Op::NAME;
         self.state
             .submit(self.runtime(), operation, stream, |calls| {
                 // SAFETY: `src` is symmetric, apart from `dst` and as long.
@@ -101,10 +99,8 @@ impl Team {
         let (runtime, count) = (self.runtime(), self.block_len("reduce_scatter", src)?);
         self.check_buffers("reduce_scatter", src, dst, count)?;
         let functions = Op::functions(runtime.library)?;
-        let operation = Operation {
-            op: Op::NAME,
-            ..operation::<T>("reduce_scatter", count)
-        };
+        let (mut operation, _uses) = begin("reduce_scatter", count, src, dst, stream)?;
+        operation.op = Op::NAME;
         let is_misread = self.state.has_multicast
             && !multicast::can_reduce_scatter(T::TYPE, src.address, dst.address);
         if is_misread || src.num_bytes() as u64 > runtime.limits.reduce_scatter_bytes {
@@ -134,7 +130,6 @@ impl Team {
         dst: &Symmetric<T>,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        self.runtime().enter(stream)?;
         if dst.is_empty() {
             return self
                 .state

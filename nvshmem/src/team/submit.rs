@@ -60,6 +60,9 @@ fn submit_on<const N: usize>(
     runtime.in_step(|| {
         let _guard = teams[0].channel.launching();
         runtime.enqueue(stream, Some(number), |calls| {
+            runtime
+                .channel
+                .hold_until_agreed(calls.track(gpu, stream))?;
             orders
                 .iter_mut()
                 .for_each(|order| order.set(calls.track(gpu, stream), number));

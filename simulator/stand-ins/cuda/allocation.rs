@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use super::status::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED};
+use super::status::{HOST_MEMORY_ALREADY_REGISTERED, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED};
 use super::{call, context, stream};
 use crate::engine;
 use crate::ffi::{Failure, Out, Result, Status, ensure};
@@ -56,6 +56,22 @@ extern "C" fn cuMemHostAlloc(address: Out<Address>, len: usize, _flags: c_uint) 
 extern "C" fn cuMemAllocHost_v2(address: Out<Address>, len: usize) -> Status {
     call("cuMemAllocHost", || {
         address.set(allocate(Kind::Pinned, len)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostRegister_v2(start: *mut u8, len: usize, _flags: c_uint) -> Status {
+    call("cuMemHostRegister", || {
+        engine::lock().captures.forbid_unsafe_call()?;
+        let (device, address) = (context::current()?.device, start as Address);
+        ensure!(address > 0 && len > 0, INVALID_VALUE, "the range is empty");
+        match memory::first_within(address..address + len) {
+            Some(_) => Err(Failure::quiet(HOST_MEMORY_ALREADY_REGISTERED)),
+            None => {
+                memory::pin(start, len, device);
+                Ok(())
+            }
+        }
     })
 }
 

@@ -33,6 +33,7 @@ statuses! {
     NOT_FOUND = 500 "not found"
     NOT_READY = 600 "not finished yet"
     ILLEGAL_ADDRESS = 700 "illegal memory access; the simulator has printed the details"
+    HOST_MEMORY_ALREADY_REGISTERED = 712 "the memory is pinned already"
     LAUNCH_FAILED = 719 "an operation failed; the simulator has printed the details"
     NOT_PERMITTED = 800 "not permitted"
     NOT_SUPPORTED = 801 "the simulator does not support this call"

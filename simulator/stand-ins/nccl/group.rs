@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use super::communicator::Communicator;
 use super::link::Link;
@@ -272,6 +273,9 @@ fn submit(communicator: Arc<Communicator>, operations: Vec<Operation>) -> Result
         .try_for_each(|&other| engine.join(other, main))
 }
 
+/// How long after a mismatch a revoke still excuses it.
+const MISMATCH_PATIENCE: Duration = Duration::from_secs(2);
+
 async fn execute(communicator: Arc<Communicator>, operations: Arc<[Operation]>) -> Result {
     // After a revoke an operation still sends what its buffer holds, and only does not wait.
     let start = |operation: &Operation| -> Work {
@@ -292,6 +296,16 @@ async fn execute(communicator: Arc<Communicator>, operations: Arc<[Operation]>) 
         Ok(())
     }));
     let outcome = task::all(works).await;
+    // Calls that were held back for differing meet at the release, whose revoke may come just after.
+    if outcome.as_ref().is_err_and(|it| it.status == LAUNCH_FAILED) {
+        let start = Instant::now();
+        let is_stopped =
+            || communicator.is_revoked() || communicator.aborted.load(Ordering::SeqCst);
+        task::until(|| (is_stopped() || start.elapsed() > MISMATCH_PATIENCE).then_some(())).await;
+        if is_stopped() {
+            return Ok(());
+        }
+    }
     outcome.inspect_err(|failure| {
         let mismatch = failure.status == LAUNCH_FAILED;
         communicator.fail(

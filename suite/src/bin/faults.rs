@@ -1,6 +1,6 @@
 //! Makes the last rank misbehave, to show how a job fails.
 //!
-//! `GPUCOMM_CHECK=1 GPUCOMM_TIMEOUT=3 gpucomm run -n 3 -- faults CASE [WAIT]`. Every case ends
+//! `GPUCOMM_TIMEOUT=3 gpucomm run -n 3 -- faults CASE [WAIT]`. Every case ends
 //! with a non-zero status, and with an error from a healthy rank that names the last one.
 
 use std::ffi::CStr;
@@ -65,10 +65,7 @@ fn main() -> Result<ExitCode> {
     };
     let role = if fault.is_some() { "faulty" } else { "healthy" };
     match outcome {
-        Ok(()) => println!(
-            "[{}, {role}] noticed nothing; is GPUCOMM_CHECK=1 set?",
-            job.rank()
-        ),
+        Ok(()) => println!("[{}, {role}] noticed nothing", job.rank()),
         Err(error) => {
             eprintln!("[{}, {role}] {error:#}", job.rank());
             return Ok(ExitCode::FAILURE);

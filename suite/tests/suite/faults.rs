@@ -24,7 +24,7 @@ fn names_the_last_rank(settings: &str, case: &str) {
 
 /// The deadline is far away, so it cannot be what ends these.
 #[test]
-fn a_rank_that_goes_is_named_with_or_without_checked_mode() {
+fn a_rank_that_goes_is_named_with_or_without_comparing() {
     for check in [0, 1] {
         for case in ["exit", "kill", "panic", "early-return"] {
             for wait in ["nccl", "nvshmem", "signal"] {
@@ -43,10 +43,10 @@ fn a_stalled_rank_is_named_at_the_deadline() {
 }
 
 #[test]
-fn a_rank_that_disagrees_is_named_in_checked_mode() {
+fn a_rank_that_disagrees_is_named() {
     for case in ["count", "dtype", "op", "alloc-size"] {
         for library in ["nccl", "nvshmem"] {
-            names_the_last_rank("GPUCOMM_CHECK=1", &format!("{case} {library}"));
+            names_the_last_rank("GPUCOMM_GRACE=1", &format!("{case} {library}"));
         }
     }
 }

@@ -69,26 +69,27 @@ impl Counts {
     /// Has `count` add an operation to the traffic with the member `peer` at `index`. Fails if that
     /// member has left without matching it.
     #[inline]
-    pub fn transfer<T>(
+    pub fn transfer(
         &mut self,
         operation: Operation,
         (index, peer): (usize, usize),
         direction: Direction,
-        count: impl FnOnce(&mut Traffic) -> T,
-    ) -> Result<T, Box<Failure>> {
+        count: impl FnOnce(&mut Traffic),
+    ) -> Result<(), Box<Failure>> {
         self.require_open()?;
         if self.traffic.len() <= index {
             self.traffic.resize(index + 1, Default::default());
         }
         let entry = &mut self.traffic[index];
         entry.0 = peer;
-        let (counted, traffic) = (count(&mut entry.1), entry.1);
+        count(&mut entry.1);
+        let traffic = entry.1;
         self.remember(Step::Transfer(direction, peer), operation);
         match self.departed.get(&peer) {
             Some(gone) if traffic.exceeds(gone.progress.with(self.own_rank)) => {
                 Err(self.abandoned_by(peer).into())
             }
-            _ => Ok(counted),
+            _ => Ok(()),
         }
     }
 
@@ -135,6 +136,15 @@ impl Counts {
         self.history.iter().map(record).collect()
     }
 
+    /// The collective with this number, unless it has yet to be issued.
+    pub fn recall(&self, number: u64) -> Option<Operation> {
+        let known = self
+            .history
+            .iter()
+            .find(|it| it.0 == Step::Collective(number));
+        (number <= self.collectives).then(|| known.map_or(Operation::UNKNOWN, |it| it.1))
+    }
+
     pub fn last_name(&self) -> &'static str {
         self.history
             .back()
@@ -161,14 +171,10 @@ impl Counts {
             "exited"
         };
         let (kind, next) = (self.kind, departure.progress.collectives + 1);
-        let missed = match self
-            .history
-            .iter()
-            .find(|(step, _)| *step == Step::Collective(next))
-        {
-            _ if next > self.collectives => format!("a {kind} transfer or signal"),
-            Some((_, operation)) => format!("{kind} operation {next} ({})", operation.name),
-            None => format!("{kind} operation {next}"),
+        let missed = match self.recall(next) {
+            None => format!("a {kind} transfer or signal"),
+            Some(Operation::UNKNOWN) => format!("{kind} operation {next}"),
+            Some(operation) => format!("{kind} operation {next} ({})", operation.name),
         };
         Failure::rank(rank, format!("{left}, without taking part in {missed}"))
     }

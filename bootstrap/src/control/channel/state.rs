@@ -13,7 +13,7 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde_bytes::ByteBuf;
 
-use super::{blocking::BlockingCalls, counts::Counts};
+use super::{Gate, blocking::BlockingCalls, counts::Counts, series::AllSeries};
 use crate::{
     control::{
         Failure, Waiter,
@@ -36,6 +36,8 @@ pub(crate) struct ChannelState {
     pub own_rank: usize,
     /// Whether the hub hears of this channel.
     pub attached: bool,
+    /// Whether its calls are compared across the members.
+    pub compares: bool,
     pub family: Arc<Family>,
     /// Set once, under the lock.
     pub failure: OnceLock<Failure>,
@@ -62,8 +64,9 @@ pub(crate) struct Reported {
 #[derive(Default)]
 pub(crate) struct Locked {
     pub counts: Counts,
+    pub series: AllSeries,
     pub blocking: BlockingCalls,
-    /// The contributions to exchanges that the hub has yet to get, and the results by number.
+    /// What the hub has yet to get for exchanges and for comparing, and the results by number.
     pub contributions: Vec<Update>,
     pub results: BTreeMap<u64, Result<Vec<ByteBuf>, TooLarge>>,
     /// What messages call the channel.
@@ -91,6 +94,7 @@ pub(crate) struct Locked {
 pub(crate) struct Family {
     /// Whether a call on one of them has given the program the error.
     pub is_told: AtomicBool,
+    pub gate: Gate,
 }
 
 /// What the control loop knows of a channel's work on the GPU.
@@ -187,6 +191,9 @@ impl ChannelState {
         let value = TooLarge::check(value.len(), VALUE_LIMIT).map(|()| ByteBuf::from(value));
         let mut locked = self.lock();
         let number = locked.counts.collective(operation)?;
+        if self.compares {
+            locked.series.collectives.add(&operation);
+        }
         if self.members.len() == 1 {
             locked
                 .results

@@ -2,7 +2,10 @@
 
 mod blame;
 mod diagnosis;
+mod gatherings;
+mod pairs;
 mod release;
+mod replies;
 mod server;
 mod stalls;
 mod view;

@@ -6,10 +6,7 @@ use std::{
 };
 
 use super::{
-    blame::Waiters,
-    release::Releases,
-    stalls::Stalls,
-    view::{ChannelView, Outbox},
+    blame::Waiters, release::Releases, replies::Outbox, stalls::Stalls, view::ChannelView,
 };
 use crate::control::{
     Failure,
@@ -98,11 +95,13 @@ impl Hub {
     }
 
     pub fn tick(&mut self, elapsed: Duration) {
+        let (timeout, outbox) = (self.timeout, &mut self.outbox);
         let views = self.views.iter_mut();
-        let news = views.filter_map(|(&id, view)| Some((id, view.tick(elapsed, self.timeout)?)));
+        let news = views.filter_map(|(&id, view)| Some((id, view.tick(elapsed, timeout, outbox)?)));
         for (channel, message) in news.collect::<Vec<_>>() {
             self.announce(channel, message);
         }
+        self.views.retain(|_, view| !view.is_empty());
     }
 
     fn update(&mut self, rank: usize, channel: ChannelId, update: Update) {

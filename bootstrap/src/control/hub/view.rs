@@ -1,29 +1,18 @@
 //! The hub's view of one channel.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
+use std::{collections::HashMap, time::Duration};
+
+use super::{
+    diagnosis::{self, MemberView, MemberViews},
+    gatherings::{Gatherings, Word},
+    pairs::Pairs,
+    replies::{Outbox, Replies},
 };
-
-use serde_bytes::ByteBuf;
-
-use super::diagnosis::{self, MemberView, MemberViews};
-use crate::{
-    control::{
-        Failure, Waiter,
-        failure::Overdue,
-        message::{
-            Call, ChannelId, Departure, HERALDED, INQUIRY, Notice, Progress, TOTAL_LIMIT, ToMember,
-            TooLarge, Transfer, Update,
-        },
-    },
-    operation::Operation,
+use crate::control::{
+    Failure, Waiter,
+    failure::Overdue,
+    message::{ChannelId, Departure, HERALDED, INQUIRY, Notice, Place, Progress, ToMember, Update},
 };
-
-type Gathering = BTreeMap<usize, (Call, Result<ByteBuf, TooLarge>)>;
-
-/// Messages to deliver, each with its audience.
-pub(super) type Outbox = Vec<(Vec<usize>, ToMember)>;
 
 #[derive(Default)]
 pub(super) struct ChannelView {
@@ -37,19 +26,11 @@ pub(super) struct ChannelView {
     heralded: (u64, bool),
     /// For each member that is behind, how long it has stood still.
     stalled: HashMap<usize, Duration>,
-    gatherings: BTreeMap<u64, Gathering>,
-    /// Transfers that await their other half.
-    transfers: HashMap<Transfer, Call>,
-    /// What the members' histories are awaited for, and for how long they have been.
-    inquiry: Option<(Question, Duration)>,
+    gatherings: Gatherings,
+    pairs: Pairs,
+    /// The wait that the members' histories are to explain, and for how long they have been awaited.
+    inquiry: Option<(Overdue, Duration)>,
     pub failed: bool,
-}
-
-enum Question {
-    /// Who holds up this wait?
-    Overdue(Overdue),
-    /// What did the members do that went past this exchange without taking part?
-    Skipped(u64),
 }
 
 impl ChannelView {
@@ -86,8 +67,9 @@ impl ChannelView {
         Waiter { rank, channel }
     }
 
+    /// A team may be dropped while its work still waits at the gate.
     pub fn is_empty(&self) -> bool {
-        self.present == 0
+        self.present == 0 && !self.gatherings.holds_any() && !self.pairs.holds_any()
     }
 
     /// A rank that says goodbye without having left the channel never opened it.
@@ -143,20 +125,14 @@ impl ChannelView {
             Update::Rename(name) => self.name = name,
             _ if self.failed => {}
             Update::Stuck(_) => {}
-            Update::Contribute {
-                number,
-                call,
-                value,
-            } => {
+            Update::Contribute { number, .. } | Update::Collective { number, .. } => {
                 view.progress.collectives = view.progress.collectives.max(number);
                 self.stalled.remove(&rank);
-                self.gatherings
-                    .entry(number)
-                    .or_default()
-                    .insert(rank, (call, value));
-                return self.complete(number);
+                return self.compare(rank, update, outbox);
             }
-            Update::Transfer(transfer, call) => return self.pair(rank, transfer, call),
+            Update::Transfers { .. } | Update::Answers(_) => {
+                return self.compare(rank, update, outbox);
+            }
             Update::Progress(progress) => {
                 if view.progress != progress {
                     view.progress = progress.clone();
@@ -169,7 +145,7 @@ impl ChannelView {
                 let is_complete = !self.views.values().any(MemberView::is_silent);
                 return is_complete.then(|| self.conclude())?;
             }
-            Update::Overdue(wait) => return self.inquire(Question::Overdue(wait)),
+            Update::Overdue(wait) => return self.inquire(wait),
             Update::Fail(failure) => return self.fail(failure),
         }
         None
@@ -177,98 +153,113 @@ impl ChannelView {
 
     /// Looks for members that have stalled or strayed. They may be blocked where no wait of ours
     /// can see it.
-    pub fn tick(&mut self, elapsed: Duration, timeout: Duration) -> Option<Notice> {
+    pub fn tick(
+        &mut self,
+        elapsed: Duration,
+        timeout: Duration,
+        outbox: &mut Outbox,
+    ) -> Option<Notice> {
         if self.failed {
             return None;
         }
+        let mut replies = Replies::default();
+        let mismatch = (self.gatherings.tick(elapsed, &self.views, &mut replies))
+            .or_else(|| self.pairs.tick(elapsed, &self.views, &mut replies));
+        if let Some(failure) = mismatch {
+            return self.fail(failure);
+        }
+        replies.send(self.id, outbox);
         if let Some((_, age)) = &mut self.inquiry {
             *age += elapsed;
             return (*age >= INQUIRY).then(|| self.conclude())?;
-        }
-        if let Some((&number, gathering)) = self.gatherings.first_key_value()
-            && self.views.iter().any(|(rank, view)| {
-                view.progress.collectives >= number && !gathering.contains_key(rank)
-            })
-        {
-            return self.inquire(Question::Skipped(number));
         }
         let behind = diagnosis::behind(&self.views).into_iter();
         let time_of = |rank| self.stalled.get(&rank).map(|&time| time + elapsed);
         self.stalled = HashMap::from_iter(behind.map(|it| (it, time_of(it).unwrap_or_default())));
         if self.stalled.values().any(|&time| time >= timeout) {
             let (what, after) = (format!("a {} operation", self.kind), timeout);
-            return self.inquire(Question::Overdue(Overdue { what, after }));
+            return self.inquire(Overdue { what, after });
         }
         None
     }
 
-    fn complete(&mut self, number: u64) -> Option<Notice> {
-        if self.gatherings.get(&number)?.len() < self.views.len() {
-            return None;
+    fn compare(&mut self, rank: usize, update: Update, outbox: &mut Outbox) -> Option<Notice> {
+        let mut replies = Replies::default();
+        match self.take_word(rank, update, &mut replies) {
+            Err(failure) => self.fail(*failure),
+            Ok(gathered) => {
+                replies.send(self.id, outbox);
+                gathered
+            }
         }
-        let mut gathering = self.gatherings.remove(&number)?;
-        let calls = gathering.iter().map(|(&rank, (call, _))| (rank, call));
-        if let Some(failure) = diagnosis::mismatch(number, calls) {
-            return self.fail(failure);
-        }
-        let values = self.members.iter().filter_map(|it| gathering.remove(it));
-        let values = Result::<Vec<_>, _>::from_iter(values.map(|(_, value)| value));
-        let values = values.and_then(|values| {
-            TooLarge::check(values.iter().map(|it| it.len()).sum(), TOTAL_LIMIT).map(|()| values)
-        });
-        Some(Notice::Gathered(number, values))
     }
 
-    fn pair(&mut self, rank: usize, transfer: Transfer, call: Call) -> Option<Notice> {
-        let Some(other) = self.transfers.remove(&transfer) else {
-            self.transfers.insert(transfer, call);
-            return None;
-        };
-        if (call.count, &call.dtype) == (other.count, &other.dtype) {
-            return None;
+    fn take_word(
+        &mut self,
+        rank: usize,
+        update: Update,
+        replies: &mut Replies,
+    ) -> Result<Option<Notice>, Box<Failure>> {
+        let (gatherings, pairs, members) = (&mut self.gatherings, &mut self.pairs, &self.members);
+        match update {
+            Update::Contribute {
+                number,
+                call,
+                value,
+            } => {
+                return gatherings.add(
+                    (number, rank),
+                    Word::Exchange(call, value),
+                    members,
+                    replies,
+                );
+            }
+            Update::Collective {
+                ticket,
+                number,
+                call,
+            } => {
+                gatherings.add((number, rank), Word::Claim(call, ticket), members, replies)?;
+            }
+            Update::Transfers {
+                ticket,
+                call,
+                halves,
+            } => pairs.add((rank, ticket), call, halves, replies)?,
+            Update::Answers(answers) => {
+                for (place, call) in answers {
+                    match place {
+                        Place::Collective(number) => {
+                            gatherings.add((number, rank), Word::Answer(call), members, replies)?;
+                        }
+                        Place::Transfer(transfer) => pairs.answer(transfer, call, replies)?,
+                    }
+                }
+            }
+            _ => {}
         }
-        let Transfer { from, to, index } = transfer;
-        let (send, receive) = match rank == from {
-            true => (call, other),
-            false => (other, call),
-        };
-        let detail = format!("rank {from} called {send}, rank {to} {receive}");
-        let detail = format!("{detail} (counting the transfers from one to the other)");
-        self.fail(Failure::mismatch(index, from.max(to), detail))
+        Ok(None)
     }
 
-    fn inquire(&mut self, question: Question) -> Option<Notice> {
+    fn inquire(&mut self, wait: Overdue) -> Option<Notice> {
         let is_first = self.inquiry.is_none();
-        self.inquiry.get_or_insert((question, Duration::ZERO));
+        self.inquiry.get_or_insert((wait, Duration::ZERO));
         is_first.then_some(Notice::Inquire)
     }
 
     fn conclude(&mut self) -> Option<Notice> {
-        let failure = match self.inquiry.take()?.0 {
-            Question::Overdue(wait) => {
-                diagnosis::timeout(&self.kind, &self.name, wait, &self.views)
-            }
-            Question::Skipped(number) => {
-                let gathering = self.gatherings.get(&number)?;
-                let forgotten = Call::from(Operation::named("another operation"));
-                let exchange = gathering.values().next().map(|(call, _)| call);
-                let reached = self.views.iter();
-                let reached = reached.filter(|(_, view)| view.progress.collectives >= number);
-                let calls = reached.map(|(&rank, view)| {
-                    let contributed = gathering.get(&rank).map(|(call, _)| call);
-                    let recalled = view.call(number).filter(|&call| Some(call) != exchange);
-                    (rank, contributed.or(recalled).unwrap_or(&forgotten))
-                });
-                diagnosis::mismatch(number, calls)?
-            }
-        };
-        self.fail(failure)
+        let (wait, _) = self.inquiry.take()?;
+        self.fail(diagnosis::timeout(
+            &self.kind,
+            &self.name,
+            wait,
+            &self.views,
+        ))
     }
 
     fn fail(&mut self, failure: Failure) -> Option<Notice> {
         self.failed = true;
-        self.gatherings.clear();
-        self.transfers.clear();
+        (self.gatherings, self.pairs) = Default::default();
         Some(Notice::Failed(failure))
     }
 }

@@ -42,6 +42,7 @@ impl Member {
             !locked.closing.is_dropped
                 || is_unheard
                 || locked.closing.teardown.is_some()
+                || locked.series.claims > 0 && channel.failure.get().is_none()
                 || locked.gpu.is_some()
         });
     }

@@ -59,6 +59,12 @@ impl Member {
                 channel.lock().results.insert(number, values);
                 channel.changed.notify_all();
             }
+            Notice::Cleared(ticket) => {
+                if channel.clear(ticket) {
+                    self.prune();
+                }
+            }
+            Notice::Ask(places) => channel.answer(places),
             Notice::Inquire => {
                 let waits_in = self.state().waits.first().map(|&what| what.into());
                 let mut locked = channel.lock();

@@ -11,8 +11,8 @@ use crate::{
         failure::Overdue,
         hub::Hub,
         message::{
-            Call, Departure, Message, Notice, Progress, Record, Step, ToHub, ToMember, TooLarge,
-            Traffic, Transfer, Update,
+            Call, Departure, Message, Notice, Place, Progress, Record, Step, ToHub, ToMember,
+            TooLarge, Traffic, Transfer, Update,
         },
     },
     net::Frame,
@@ -65,10 +65,26 @@ fn progress(random: &mut Rng) -> Progress {
 
 fn update(random: &mut Rng) -> Update {
     let number = random.u64(1..3);
-    match random.u8(..12) {
-        0 => {
-            let (from, to, index) = (rank(random), rank(random), number);
-            Update::Transfer(Transfer { from, to, index }, call(random))
+    let (from, to, index, ticket) = (rank(random), rank(random), number, random.u64(..));
+    let transfer = Transfer { from, to, index };
+    match random.u8(..16) {
+        0 => Update::Transfers {
+            ticket,
+            call: call(random),
+            halves: vec![(transfer, random.usize(..2)); random.usize(..3)],
+        },
+        6 | 7 => Update::Collective {
+            ticket,
+            number,
+            call: call(random),
+        },
+        8 | 9 => {
+            let places = [Place::Collective(number), Place::Transfer(transfer)];
+            Update::Answers(
+                places
+                    .map(|it| (it, random.bool().then(|| call(random))))
+                    .into(),
+            )
         }
         1 => Update::Progress(progress(random)),
         2 => Update::History {

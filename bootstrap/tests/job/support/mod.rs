@@ -21,11 +21,10 @@ pub use tap::Tap;
 pub use threads::{PATIENT, on_ranks, on_ranks_with};
 
 pub const ALL_REDUCE: Operation = Operation {
-    name: "all_reduce",
     count: 1024,
     dtype: "f32",
     op: "sum",
-    root: None,
+    ..Operation::named("all_reduce")
 };
 
 /// The sum of r + 1 over the ranks.

@@ -24,8 +24,7 @@ pub fn on_ranks_with(
             let builder = Job::builder()
                 .rank(rank, size)
                 .token("secret")
-                .timeout(PATIENT)
-                .checked(false);
+                .timeout(PATIENT);
             let builder = match listener.take() {
                 Some(listener) => builder.listener(listener),
                 None => builder.root(&root),

@@ -3,6 +3,7 @@
 //! `suite/compare/run` builds the C side and starts this.
 
 mod baseline;
+mod checking;
 mod init;
 mod timing;
 mod works;
@@ -23,6 +24,8 @@ enum Part {
         library: PathBuf,
         torch: Option<PathBuf>,
     },
+    /// Steps with and without comparing their calls, on two ranks.
+    Checking,
     /// The time from the start of a process to its first result.
     Init { program: PathBuf },
     /// What `init` starts for gpucomm's turn.
@@ -44,6 +47,7 @@ fn main() -> anyhow::Result<()> {
     match Part::parse() {
         Part::Host { library, torch } => works::Comparison::new(&library, torch.as_deref())?.host(),
         Part::Pair { library, torch } => works::Comparison::new(&library, torch.as_deref())?.pair(),
+        Part::Checking => checking::compare(),
         Part::Init { program } => init::compare(&program),
         Part::FirstResult {
             rank,

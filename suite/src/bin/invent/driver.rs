@@ -126,6 +126,7 @@ impl Driver {
             command.args(machine.sockets.then_some("--sockets"));
             // Each of NCCL's channels costs time and memory, of which many jobs on one GPU are short.
             command.env("NCCL_MAX_CTAS", "2");
+            command.env("NCCL_SET_STACK_SIZE", "1");
             return;
         }
         let (major, minor, patch) = machine.nccl;

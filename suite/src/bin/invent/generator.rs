@@ -15,7 +15,8 @@
 //! - **Only thread 1 may wait for the whole GPU.** Two threads that did could each wait for the
 //!   other's kernel, crosswise on two ranks. So no other thread splits, captures, makes buckets or
 //!   drops a communicator. No thread copies to the host before its stream is idle. The executor
-//!   allocates, uploads and loads NVSHMEM's kernels before the first step.
+//!   allocates, uploads and loads NVSHMEM's kernels before the first step, and NCCL is told to size
+//!   the GPU's stacks when it starts, and not at the first launch of each kernel.
 //! - **The program's streams do not share a hardware queue**, since they are the first that a rank
 //!   makes, and CUDA has 8 queues by default.
 //!
@@ -54,7 +55,7 @@ pub fn generate(seed: u64, max_ranks: usize, shares_gpu: bool) -> Program {
         buffers: buffers.collect(),
         ranks,
         machine,
-        checked: rng.f32() < 0.15,
+        checked: rng.f32() < 0.85 || fault == Some(Fault::Differ),
         nonblocking: rng.f32() < 0.15,
         streams,
         default_stream: rng.f32() < 0.2,
@@ -66,8 +67,10 @@ pub fn generate(seed: u64, max_ranks: usize, shares_gpu: bool) -> Program {
     };
     let mut generator = Generator::new(rng, program, is_interruptible);
     generator.add_phases();
-    if let Some(fault) = fault {
-        generator.insert_fault(fault);
+    match fault {
+        Some(Fault::Differ) => _ = generator.insert_odd_call(),
+        Some(fault) => generator.insert_fault(fault),
+        None => {}
     }
     generator.program
 }
@@ -79,7 +82,12 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 fn fault(rng: &mut Rng) -> Fault {
     use Fault::*;
     let gpu = pick(rng, &[Gpu, GpuThenStall]);
-    pick(rng, &[Exit, Quit, Kill, Panic, Return, Stall, Lag, gpu])
+    pick(
+        rng,
+        &[
+            Exit, Quit, Kill, Panic, Return, Stall, Lag, gpu, Differ, Differ,
+        ],
+    )
 }
 
 fn machine(
@@ -137,7 +145,7 @@ fn ending(rng: &mut Rng, fault: Option<Fault>, is_interruptible: bool) -> Ending
     use Ending::*;
     let endings: &[_] = match fault {
         _ if !is_interruptible => &[Drop, Wait],
-        None => &[Wait],
+        None | Some(Fault::Differ) => &[Wait],
         Some(Fault::Exit | Fault::Quit | Fault::Return | Fault::Stall | Fault::Lag) => {
             &[Wait, Idle, Survivors]
         }
@@ -245,6 +253,30 @@ impl Generator {
         }
         let thread = steps.get(at).map_or(0, |&(thread, _)| thread);
         steps.insert(at, (thread, Step::Fault(rank, fault)));
+    }
+
+    /// Has one member of a collective make another call. The collective may come a few times before,
+    /// so that the other members predict it.
+    fn insert_odd_call(&mut self) -> Option<()> {
+        use Op::*;
+        let Program { steps, comms, .. } = &mut self.program;
+        let collectives = steps
+            .iter()
+            .enumerate()
+            .filter_map(|(at, (thread, step))| match *step {
+                Step::Call(call @ Call { op, comm, .. }) => {
+                    let is_transfer = matches!(op, Shift(_) | Get(_) | Send(..) | Pipeline);
+                    let has_no_buffers = op == Barrier && comms[comm].is_team();
+                    (!is_transfer && !has_no_buffers).then_some((at, *thread, call))
+                }
+                _ => None,
+            });
+        let (at, thread, call) = self.rng.choice(Vec::from_iter(collectives))?;
+        let rank = self.rng.choice(comms[call.comm].parts().concat())?;
+        let repeats = (0..self.rng.usize(..4)).map(|_| Step::Call(call));
+        let new = repeats.chain([Step::Fault(rank, Fault::Differ)]);
+        steps.splice(at..at, new.map(|step| (thread, step)));
+        Some(())
     }
 
     fn push(&mut self, step: Step) {

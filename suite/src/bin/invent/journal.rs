@@ -51,6 +51,7 @@ pub enum Event {
 pub struct Blame {
     pub culprit: Option<usize>,
     pub is_timeout: bool,
+    pub is_mismatch: bool,
     pub message: String,
 }
 

@@ -33,6 +33,8 @@ pub fn run(program: &Program) -> Expected {
     let mut expected = Expected::default();
     // The rank that has stopped, in all its threads and in one of the present phase.
     let (mut gone, mut going) = (None, None);
+    // The rank whose call differs, and the step.
+    let mut odd = None;
     for phase in program.phases() {
         for index in phase {
             let (thread, step) = &program.steps[index];
@@ -44,10 +46,12 @@ pub fn run(program: &Program) -> Expected {
                     let read = |rank: usize| ((index, rank), Digest::of(&values[rank][buffer]));
                     expected.reads.extend((0..program.ranks).map(read));
                 }
+                Step::Fault(rank, Fault::Differ) => odd = Some((rank, index + 1)),
                 Step::Fault(rank, fault) if fault != Fault::Lag => going = Some((rank, thread)),
                 _ => {}
             }
             let absent = gone.or(going.filter(|it| it.1 == thread).map(|it| it.0));
+            let absent = absent.or(odd.filter(|it| it.1 == index).map(|it| it.0));
             for call in program.calls(step) {
                 for members in program.comms[call.comm].parts() {
                     apply(call, members, &mut values);

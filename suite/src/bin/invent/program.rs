@@ -173,6 +173,8 @@ pub enum Fault {
     Gpu,
     /// Makes no call after the GPU's fault.
     GpuThenStall,
+    /// Makes [another call](Call::differing) in place of that of the next step.
+    Differ,
 }
 
 /// What the healthy ranks do after their last step, or their first error.
@@ -263,6 +265,18 @@ impl Resource {
         let (Self::Comm(index) | Self::Stream(index) | Self::Buffer(index) | Self::Routine(index)) =
             self;
         index
+    }
+}
+
+impl Call {
+    /// A call on the same buffers that does not match this one. It cannot finish without every member.
+    pub fn differing(self) -> Self {
+        let op = match self.op {
+            Op::AllReduce if self.from == self.to => Op::AllGather,
+            Op::AllReduce => Op::AllToAll,
+            _ => Op::AllReduce,
+        };
+        Self { op, ..self }
     }
 }
 

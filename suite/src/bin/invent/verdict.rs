@@ -71,6 +71,12 @@ impl Judge<'_> {
         self.program.fault().map(|(rank, _)| rank)
     }
 
+    /// The rank whose call differs.
+    fn odd_rank(&self) -> Option<usize> {
+        let odd = self.program.fault().filter(|it| it.1 == Fault::Differ);
+        odd.map(|(rank, _)| rank)
+    }
+
     /// This rank then gets CUDA's own errors, which name no rank.
     fn has_gpu_fault(&self) -> bool {
         matches!(self.program.fault(), Some((rank, Fault::Gpu | Fault::GpuThenStall)) if rank == self.rank)
@@ -95,9 +101,13 @@ impl Judge<'_> {
                     .then(|| format!("went on with {ranks:?} and a sum of {sum}, not {right}"))
             }
             Event::Error(blame) | Event::Stuck(blame) => {
-                let is_right = match blame.culprit {
-                    None => self.has_gpu_fault() || self.has_outlived_cuda(blame),
-                    culprit => culprit == self.faulty(),
+                let is_right = match (blame.culprit, self.odd_rank()) {
+                    (None, _) => self.has_gpu_fault() || self.has_outlived_cuda(blame),
+                    // Where the sides are equal, both are named and either may be the culprit.
+                    (_, Some(rank)) => {
+                        blame.is_mismatch && blame.message.contains(&format!("rank {rank} "))
+                    }
+                    (culprit, None) => culprit == self.faulty(),
                 };
                 (!is_right).then(|| format!("blamed {:?}: {}", blame.culprit, blame.message))
             }
@@ -110,6 +120,8 @@ impl Judge<'_> {
         let is_right = if line.starts_with("gpucomm simulator:") {
             // Buckets try to load a kernel, and do without it.
             line.contains("cuModuleLoadData is not simulated")
+                // Nothing can revoke NVSHMEM's collectives, so those that differ meet at the release.
+                || line.contains("mismatched") && self.odd_rank().is_some() && self.program.has_teams()
                 // Nothing else ends a failed communicator's kernels there. It has a thread of its own.
                 || line.contains("ncclCommAbort blocks until the graphs")
                     && self.faulty().is_some()

@@ -69,9 +69,9 @@ pub enum Access {
 
 /// A buffer, with the streams that the program must itself wait for before it uses the buffer.
 ///
-/// Nothing orders the uses of symmetric memory. Events order those of the other kinds, but a read of
-/// cudarc's replaces the event of all reads before it. The program adds no other wait, so any race
-/// that remains is a fault of the crates.
+/// Events order the uses, but a read of cudarc's replaces the event of all reads before it, as does any
+/// read of symmetric memory. The program adds no other wait, so any race that remains is a fault of
+/// the crates.
 pub struct Slot {
     /// A graph may go on using the memory after this is dropped.
     buffer: Option<Buffer>,
@@ -101,13 +101,12 @@ impl Slot {
     /// Readies `stream` to use the buffer.
     pub fn prepare(&mut self, access: Access, stream: &Arc<CudaStream>) -> Result<()> {
         let mut awaited = Vec::new();
-        if self.is_symmetric {
-            awaited = std::mem::replace(&mut self.untracked, vec![stream.clone()]);
-        } else if access == Access::Write {
+        if access == Access::Write {
             awaited = std::mem::take(&mut self.untracked);
             self.reads.clear();
         } else {
-            for (reader, earlier) in self.reads.extract_if(.., |_| access == Access::CudarcRead) {
+            let replaces = access == Access::CudarcRead || self.is_symmetric;
+            for (reader, earlier) in self.reads.extract_if(.., |_| replaces) {
                 // Even the free of a slice would not wait for cudarc's earlier read.
                 match (&self.buffer, earlier) {
                     (Some(Buffer::Slice(_)), Access::CudarcRead) => awaited.push(reader),

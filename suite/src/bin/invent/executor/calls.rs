@@ -144,14 +144,18 @@ fn call_team(
             stream,
         )?,
         Op::AllToAll => team.all_to_all(&from.symmetric()?, &mut to.symmetric()?, stream)?,
-        // The barriers keep the transfer apart from the peer's own uses of its buffer.
+        // The barriers keep the transfer apart from the peer's own uses of its buffer, and a lease
+        // orders them against its uses on other streams.
         Op::Shift(distance) => {
+            let mut written_by_peer = to.symmetric()?;
+            let _lease = nccl::BufferMut::lease_mut(&mut written_by_peer, stream)?;
             team.barrier(stream)?;
             to.symmetric()?
                 .put(from, team.members()[place.ahead(distance)], stream)?;
             team.barrier(stream)?;
         }
         Op::Get(distance) => {
+            let _lease = nccl::Buffer::lease(from, stream)?;
             team.barrier(stream)?;
             from.symmetric()?
                 .get(to, team.members()[place.behind(distance)], stream)?;

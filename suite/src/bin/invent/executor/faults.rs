@@ -82,7 +82,7 @@ impl Rank<'_> {
             Fault::Kill => gpucomm_examples::kill_self(),
             Fault::Panic => panic!("a bug in the training step"),
             Fault::Return => Err(OwnError.into()),
-            Fault::Gpu => Ok(()),
+            Fault::Gpu | Fault::Differ => Ok(()),
             Fault::Lag => self.stall(true),
             Fault::Stall | Fault::GpuThenStall => {
                 self.stall(false)?;

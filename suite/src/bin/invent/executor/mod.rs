@@ -78,6 +78,7 @@ fn blame(error: &Error) -> Blame {
                     | gpucomm_bootstrap::Error::Rendezvous { .. }
             )
         ),
+        is_mismatch: matches!(of_job, Some(gpucomm_bootstrap::Error::Mismatch { .. })),
         message: format!("{error:#}"),
     }
 }

@@ -11,7 +11,7 @@ use super::buffers::{Access, Buffer, with_type};
 use super::calls::Handle;
 use super::{Rank, setup};
 use crate::journal::{Digest, Event};
-use crate::program::{Resource, Routine, Step, Wait};
+use crate::program::{Fault, Resource, Routine, Step, Wait};
 
 /// A routine that has run before.
 pub enum Prepared {
@@ -22,6 +22,13 @@ pub enum Prepared {
 impl Rank<'_> {
     pub fn step(&self, index: usize) -> Result<()> {
         let step = &self.program.steps[index].1;
+        if let (Step::Call(call), Some((_, Step::Fault(rank, Fault::Differ)))) =
+            (step, self.program.steps[..index].last())
+            && *rank == self.log.rank
+        {
+            self.prepare(&call.differing())?;
+            return self.call(&call.differing());
+        }
         let calls = self.program.calls(step);
         calls.iter().try_for_each(|call| self.prepare(call))?;
         match *step {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::CudaContext;
-use nccl::{Communicator, Config, CtaPolicy, Job, Sum, Tuning, UniqueId, WindowOptions};
+use nccl::{Communicator, Config, CtaPolicy, Sum, Tuning, UniqueId, WindowOptions};
 
 use super::{Fixture, needs};
 use crate::harness::{Suite, expect_equal, expect_error, require};
@@ -34,7 +34,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
         "a_stuck_call_of_a_split_is_interrupted",
         stuck_call_of_child,
     );
-    scenario("checked_mode_compares_uneven_counts", uneven_counts);
+    scenario("uneven_counts_are_compared", uneven_counts);
 }
 
 fn connect(f: &Fixture, config: Config) -> Result<Communicator> {
@@ -275,7 +275,6 @@ fn finalize(f: &Fixture) -> Result<()> {
 /// Runs `wait` on rank 0 alone, while the other ranks of a new communicator sit still.
 fn alone(f: &Fixture, warm: bool, wait: impl FnOnce(&Communicator) -> Result<()>) -> Result<()> {
     f.needs_two_ranks()?;
-    require(!f.job.is_checked(), "checked mode lets no rank start alone")?;
     let comm = connect(f, Config::new())?;
     if warm {
         f.expect_everyone(&comm)?;
@@ -366,14 +365,14 @@ fn aborted_receive(f: &Fixture, comm: &Communicator) -> Result<()> {
 
 fn uneven_counts(f: &Fixture) -> Result<()> {
     f.needs_two_ranks()?;
-    let job = Job::builder().checked(true).connect()?;
-    let comm = Communicator::connect(&job, &f.stream)?;
+    require(f.job.is_checked(), "comparing is switched off")?;
+    let comm = connect(f, Config::new())?;
     let (send, mut recv) = (vec![1; f.size], vec![1; f.size]);
     recv[0] += usize::from(f.rank == 1);
     let (src, mut dst) = (f.ones(f.size)?, f.zeros::<u32>(recv.iter().sum())?);
     let refused = comm.all_to_all_uneven(&src, &send, &mut dst, &recv);
     expect_error(
-        refused,
+        refused.and_then(|()| comm.barrier()),
         "rank 0 sends 1 elements to rank 1, which expects 2",
     )
 }

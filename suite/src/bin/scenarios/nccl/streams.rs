@@ -121,8 +121,7 @@ fn completion(f: &Fixture) -> Result<()> {
     // The first operation of a kind connects, which waits for the peers.
     f.expect_everyone(&f.comm)?;
     let mut buffer = f.ones(1)?;
-    // Rank 0 starts alone, which checked mode would not let it do.
-    let is_first = f.rank == 0 && f.size > 1 && !f.job.is_checked();
+    let is_first = f.rank == 0 && f.size > 1;
     if !is_first {
         f.job.barrier()?;
     }
