@@ -181,6 +181,19 @@ fn the_pe_whose_collective_differs_is_named() {
     }
 }
 
+/// A real GPU would block that launch in the driver, while it loads the kernel.
+#[test]
+fn a_first_collective_that_differs_is_refused_before_its_launch() {
+    simulation()
+        .expect_failure("blamed the last rank")
+        .run(|job| {
+            let (world, stream) = start(job)?;
+            let (mut values, root) = (world.alloc::<f32>(8)?, usize::from(job.rank() == LAST));
+            job.barrier()?;
+            blame(world.team().broadcast_in_place(&mut values, root, &stream))
+        });
+}
+
 #[test]
 fn a_member_that_drops_its_team_early_is_named() {
     simulation()

@@ -16,7 +16,7 @@ pub(crate) struct Roster {
     pub addresses: Vec<SocketAddr>,
     pub scope: Scope,
     pub credentials: Credentials,
-    /// Whether any rank asked for checked mode.
+    /// Whether any rank wants calls compared.
     pub checked: bool,
     pub lease: Duration,
 }

@@ -44,14 +44,16 @@ pub(crate) fn pin_counter(gate: &Gate, context: &CudaContext) -> Result<(), Driv
     Ok(())
 }
 
-/// Makes later work on `stream` wait until `gate` is open for `ticket`. Returns false where only the
-/// host can wait: with an old driver, and in a capture, whose graph would keep the wait for good.
+/// Makes later work on `stream` wait until `gate` is open for `ticket`. Returns false where the host
+/// must wait instead: with an old driver, for a [new kind](Gate::awaits_new_kind) of call, and in a
+/// capture, whose graph would keep the wait for good.
 pub(crate) fn hold_back(
     gate: &Gate,
     ticket: u64,
     stream: &TrackedStream,
 ) -> Result<bool, DriverError> {
-    let (Some(counter), Some(wait)) = (gate.counter.get(), *WAIT_VALUE) else {
+    let counter = gate.counter.get().filter(|_| !gate.awaits_new_kind());
+    let (Some(counter), Some(wait)) = (counter, *WAIT_VALUE) else {
         return Ok(false);
     };
     let (raw, value) = (stream.raw(), counter.value(ticket));

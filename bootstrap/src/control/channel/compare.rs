@@ -13,7 +13,7 @@ impl ChannelState {
         let is_new = locked.series.collectives.add(operation);
         if is_new {
             let (number, call) = (locked.series.collectives.latest, (*operation).into());
-            self.claim(locked, |ticket| Update::Collective {
+            self.claim(locked, operation, |ticket| Update::Collective {
                 ticket,
                 number,
                 call,
@@ -48,7 +48,7 @@ impl ChannelState {
         }
         let is_new = !new.is_empty();
         if is_new {
-            self.claim(locked, |ticket| Update::Transfers {
+            self.claim(locked, &operation, |ticket| Update::Transfers {
                 ticket,
                 call: operation.into(),
                 halves: new,
@@ -58,8 +58,8 @@ impl ChannelState {
     }
 
     #[cold]
-    fn claim(&self, locked: &mut Locked, update: impl FnOnce(u64) -> Update) {
-        let ticket = self.family.gate.take_ticket();
+    fn claim(&self, locked: &mut Locked, call: &Operation, update: impl FnOnce(u64) -> Update) {
+        let ticket = self.family.gate.take_ticket(call);
         locked.contributions.push(update(ticket));
         locked.series.claims += 1;
     }

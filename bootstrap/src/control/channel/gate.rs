@@ -13,6 +13,8 @@ use std::{
 
 use parking_lot::Mutex;
 
+use crate::operation::Operation;
+
 /// The word of host memory that streams wait for. Raising it takes no CUDA call, which could block.
 pub(crate) struct Counter {
     pub word: &'static AtomicU32,
@@ -71,6 +73,9 @@ struct Tickets {
     last: u64,
     uncleared: BTreeSet<u64>,
     is_released: bool,
+    /// The kinds of call that have been claimed, and the ticket of the latest new kind.
+    kinds: BTreeSet<[&'static str; 3]>,
+    first_of_kind: u64,
 }
 
 impl Gate {
@@ -84,10 +89,21 @@ impl Gate {
         self.tickets.lock().passed() >= ticket
     }
 
-    pub fn take_ticket(&self) -> u64 {
+    /// Whether the first call of some kind has yet to be cleared. CUDA may wait for the whole GPU to
+    /// load its kernel, and behind a gate that stays closed nothing could interrupt that launch.
+    pub fn awaits_new_kind(&self) -> bool {
+        let tickets = self.tickets.lock();
+        tickets.passed() < tickets.first_of_kind
+    }
+
+    pub fn take_ticket(&self, call: &Operation) -> u64 {
         self.change(|tickets| {
             tickets.last += 1;
             tickets.uncleared.insert(tickets.last);
+            let is_empty = call.count == 0 && !call.dtype.is_empty();
+            if !is_empty && tickets.kinds.insert([call.name, call.dtype, call.op]) {
+                tickets.first_of_kind = tickets.last;
+            }
         })
     }
 
