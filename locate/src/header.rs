@@ -29,6 +29,7 @@ impl Include {
                 &[
                     "c_api/nvshmem_version.h",
                     "non_abi/nvshmem_version.h",
+                    "common/nvshmem_version.h",
                     "nvshmem_version.h",
                 ],
                 &[

@@ -6,9 +6,10 @@ use std::path::{Component, Path, PathBuf};
 use crate::Version;
 
 /// The values of `NVSHMEM_REMOTE_TRANSPORT`, each with the first release that takes it.
-pub const NVSHMEM_TRANSPORTS: [(&str, Version); 7] = [
+pub const NVSHMEM_TRANSPORTS: [(&str, Version); 8] = [
     ("ibrc", Version::new(2, 0, 0)),
     ("ibdevx", Version::new(2, 0, 0)),
+    ("ibgda", Version::new(2, 0, 0)),
     ("ucx", Version::new(2, 0, 0)),
     ("libfabric", Version::new(2, 0, 0)),
     ("none", Version::new(2, 0, 0)),

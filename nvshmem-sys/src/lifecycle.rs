@@ -1,4 +1,4 @@
-//! The pair of functions that start and end NVSHMEM in this build.
+//! The functions that start and end NVSHMEM in this build.
 
 use std::ffi::{c_int, c_uint};
 
@@ -30,6 +30,18 @@ impl Library {
             )?;
             self.nvshmemx_hostlib_init_attr()
         }
+    }
+
+    /// `nvshmemx_init_status`, which is part of the headers up to 2.9.
+    ///
+    /// # Errors
+    ///
+    /// Without the `link` feature, if the library is older than 2.10.
+    pub fn init_status(&self) -> Result<unsafe extern "C" fn() -> c_int, Error> {
+        #[cfg(feature = "link")]
+        return Ok(crate::linked::gpucomm_nvshmem_init_status);
+        #[cfg(not(feature = "link"))]
+        self.nvshmemx_init_status()
     }
 
     /// The function that undoes [`Library::init`].

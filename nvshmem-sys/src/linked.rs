@@ -10,6 +10,7 @@ use crate::nvshmemx_init_attr_t;
 
 unsafe extern "C" {
     fn gpucomm_nvshmem_init(flags: c_uint, attr: *mut c_void, mpi_comm: *mut c_void) -> c_int;
+    pub(crate) fn gpucomm_nvshmem_init_status() -> c_int;
     fn gpucomm_nvshmem_finalize();
 }
 

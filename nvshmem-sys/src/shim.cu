@@ -36,4 +36,6 @@ extern "C" int gpucomm_nvshmem_init(unsigned int flags, void *attr, void *mpi_co
     }
 }
 
+extern "C" int gpucomm_nvshmem_init_status() { return nvshmemx_init_status(); }
+
 extern "C" void gpucomm_nvshmem_finalize() { nvshmem_finalize(); }

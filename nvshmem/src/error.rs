@@ -172,15 +172,28 @@ pub enum Error {
         free: u64,
     },
 
+    /// NVSHMEM gave no memory, though the heap and the GPU seemed to have room.
+    #[error(
+        "NVSHMEM could not allocate {bytes} bytes; another process may have taken the GPU's \
+         memory, and NVSHMEM_DEBUG=WARN makes the library say why"
+    )]
+    #[non_exhaustive]
+    NoBlock {
+        /// The size asked for.
+        bytes: u64,
+    },
+
     /// NVSHMEM has no room for another team. All members of the parent get this error.
     #[error(
         "NVSHMEM has room for {limit} split teams at a time; drop one on all its members, or raise \
-         NVSHMEM_MAX_TEAMS by 3 for each further team"
+         NVSHMEM_MAX_TEAMS by {slots} for each further team"
     )]
     #[non_exhaustive]
     TooManyTeams {
         /// How many can exist at once.
         limit: usize,
+        /// The slots of NVSHMEM's table that each such team takes.
+        slots: u64,
     },
 
     /// A PE number is outside the world or the team.

@@ -94,9 +94,10 @@ fn the_table_lists_exactly_what_the_libraries_export() {
 
 #[test]
 fn the_table_says_called_of_exactly_what_the_source_calls() {
-    // These are reached through `Library::{init, finalize, version}`, or by a name made at run time.
+    // These are reached through `Library::{init, init_status, finalize, version}`, or by a name made at run time.
     let indirect = [
         "nvshmemx_hostlib_init_attr",
+        "nvshmemx_init_status",
         "nvshmemx_hostlib_finalize",
         "nvshmemx_vendor_get_version_info",
         "nvshmemx_T_OP_reduce_on_stream",

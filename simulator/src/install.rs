@@ -18,7 +18,7 @@ const OTHER_NAMES: [&str; 5] = [
     "libcuda.so",
     "libnccl.so.2",
     "libnvshmem_host.so.3",
-    "nvshmem_bootstrap_uid.so.3",
+    "nvshmem_bootstrap_uid.so",
     "libgdrapi.so.2",
 ];
 

@@ -40,6 +40,8 @@ pub enum NvshmemMode {
     Multicast,
     /// A machine for each PE.
     Remote,
+    /// Two machines that take the PEs in turn.
+    Cyclic,
     /// One GPU, without MPS.
     SharedGpu,
     Mps,
@@ -94,6 +96,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
                 ("local", NvshmemMode::Local),
                 ("multicast", NvshmemMode::Multicast),
                 ("remote", NvshmemMode::Remote),
+                ("cyclic", NvshmemMode::Cyclic),
                 ("shared-gpu", NvshmemMode::SharedGpu),
                 ("mps", NvshmemMode::Mps),
                 ("failed", NvshmemMode::Failed),

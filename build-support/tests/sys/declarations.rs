@@ -8,7 +8,7 @@ use gpucomm_build::Component::{self, Gdrcopy, Nccl, Nvshmem};
 use gpucomm_build::sys::{Abi, Declarations, Headers, Layouts};
 use tempfile::TempDir;
 
-use crate::{compiler, in_workspace, release_of, wheel_headers};
+use crate::{compiler, in_workspace, release_of, wheel_dir, wheel_headers};
 
 fn checked_in(component: Component) -> PathBuf {
     match component {
@@ -90,6 +90,33 @@ fn every_release_agrees_with_the_c_compiler_and_the_declarations() {
             let (headers, _scratch) = wheel_headers(component, wheel);
             assert_eq!(conflicts(component, &headers), [""; 0], "{wheel}");
         }
+    }
+}
+
+/// `GPUCOMM_TEST_NVSHMEM_HEADERS` can list more folders of headers, each as `RELEASE=FOLDER`.
+#[test]
+#[ignore = "needs the wheels, libclang and a C++ compiler"]
+fn each_nvshmem_function_is_declared_from_the_release_that_it_is_listed_with() {
+    let wheels = Nvshmem.releases().wheels.iter();
+    let wheels = wheels.map(|wheel| (release_of(wheel), wheel_dir(Nvshmem, wheel, "include")));
+    let more = env::var("GPUCOMM_TEST_NVSHMEM_HEADERS").unwrap_or_default();
+    let more = more.split_whitespace().map(|entry| {
+        let (release, folder) = entry.split_once('=').unwrap();
+        (release.parse().unwrap(), folder.into())
+    });
+    for (release, folder) in wheels.chain(more) {
+        let scratch = TempDir::new().unwrap();
+        let headers = Headers::new(Nvshmem, &folder, scratch.path()).unwrap();
+        let mut found = conflicts(Nvshmem, &headers);
+        // Release 2 has other structs, which only the library and the shim fill in.
+        let structs = ["team_config_t", "init_attr_t", "init_args_t", "uniqueid_"];
+        found.retain(|it| release.major > 2 || !structs.iter().any(|name| it.contains(name)));
+        assert_eq!(found, [""; 0], "{release}");
+        let declared = Declarations::generate(&headers).unwrap();
+        let declared = declared.table(|_| Some(release));
+        let mut wrong = nvshmem_sys::Library::FUNCTIONS.to_vec();
+        wrong.retain(|(name, since)| *since <= release && !declared.contains(&format!(" {name}(")));
+        assert_eq!(wrong, [], "{release} lacks these");
     }
 }
 

@@ -140,10 +140,7 @@ impl Runtime {
         };
         drop(calls);
         if block.is_null() {
-            return Err(Error::Call {
-                call: "nvshmem_malloc",
-                status: -1,
-            });
+            return Err(Error::NoBlock { bytes });
         }
         let address = block.expose_provenance() as CUdeviceptr;
         self.heap.lock().insert(address, bytes);

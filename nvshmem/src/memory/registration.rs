@@ -1,5 +1,6 @@
 //! Local buffers that a network transport may use.
 
+use cudarc::driver::sys::{CUdeviceptr, CUmemoryPool, CUpointer_attribute, cuPointerGetAttribute};
 use gpucomm_buffer::{Buffer, Region};
 
 use crate::error::check;
@@ -25,19 +26,22 @@ impl World {
     /// Local and blocking. The buffer must be reference-counted, such as a [`Shared`](crate::Shared).
     /// Symmetric memory needs no registration, and neither do transfers with mapped PEs.
     ///
+    /// RDMA cannot use the memory pools that cudarc allocates from. Take the buffer from
+    /// `nccl::Communicator::alloc` or `gdrcopy::alloc`.
+    ///
     /// # Errors
     ///
     /// Returns [`Error::InvalidArgument`] if `buffer` is not reference-counted, belongs to another
-    /// CUDA context, or overlaps a buffer that is registered already. See also the
-    /// [common errors](World#common-errors).
+    /// CUDA context, or overlaps a buffer that is registered already; or if it comes from a pool,
+    /// and a PE is reached over a network. See also the [common errors](World#common-errors).
     ///
     /// # Examples
     ///
     /// ```no_run
-    /// # fn example(world: &nvshmem::World) -> nvshmem::Result<()> {
+    /// # fn example(world: &nvshmem::World, mut activations: nvshmem::Shared<f32>) -> nvshmem::Result<()> {
     /// # let stream = world.context().new_stream()?;
     /// let inbox = world.alloc::<f32>(1024)?;
-    /// let activations = nvshmem::Shared::new(stream.clone_htod(&[1.0f32; 1024])?);
+    /// stream.memcpy_htod(&[1.0; 1024], &mut activations)?;
     /// let registration = world.register(&activations)?;
     ///
     /// inbox.put(&activations, 1 - world.my_pe(), &stream)?; // works across a network too
@@ -69,6 +73,13 @@ impl World {
             });
         }
 
+        if runtime.is_mapped.contains(&false) && is_from_a_pool(range.start) {
+            return Err(refuse(
+                "RDMA cannot use memory from a pool, such as cudarc's; use symmetric memory, \
+                 nccl::Communicator::alloc or gdrcopy::alloc",
+            ));
+        }
+
         // The library may still know of this buffer.
         if !runtime.releases.lock().is_empty() {
             runtime.drain(&runtime.world().channel)?;
@@ -93,6 +104,14 @@ impl World {
             world: self.clone(),
         })
     }
+}
+
+fn is_from_a_pool(address: CUdeviceptr) -> bool {
+    let mut pool: CUmemoryPool = std::ptr::null_mut();
+    let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
+    // SAFETY: this attribute is a pool's handle, and any address may be asked about.
+    let status = unsafe { cuPointerGetAttribute((&raw mut pool).cast(), attribute, address) };
+    status.result().is_ok() && !pool.is_null()
 }
 
 impl Drop for Registration {

@@ -293,6 +293,8 @@ impl<T: Element> Symmetric<T> {
     ) -> Result<()> {
         let (runtime, library) = (self.runtime(), self.runtime().library);
         runtime.enter(stream)?;
+        // Over a network, NVSHMEM's non-blocking call lets the signal pass the data.
+        let is_blocking = is_blocking || runtime.is_mapped.get(pe) == Some(&false);
         check_disjoint("put_signal", &self.addresses(), &signal.word.addresses())?;
         self.transfer(
             "put_signal",

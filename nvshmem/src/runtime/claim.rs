@@ -69,6 +69,12 @@ impl Claim {
                     .map(|bytes| (HEAP_SIZE.into(), bytes.to_string())),
             );
             variables.extend(chosen);
+            // NVSHMEM takes this name for no transport at all, and has a switch of its own for IBGDA.
+            let transport = variables.get(TRANSPORT);
+            if transport.is_some_and(|name| name.eq_ignore_ascii_case("ibgda")) {
+                let switch = variables.entry("NVSHMEM_IB_ENABLE_IBGDA".into());
+                switch.or_insert("1".into());
+            }
         } else if let Some((name, value)) =
             chosen.iter().find(|&(n, v)| variables.get(n) != Some(v))
         {

@@ -1,7 +1,7 @@
 //! Starting NVSHMEM.
 
 use std::ffi::{c_char, c_int};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
@@ -15,6 +15,7 @@ use super::claim::Claim;
 use super::heap::{Capacity, Heap, MIN_ALIGN};
 use super::scratch::Scratch;
 use super::settings::{HEAP_SIZE, Limits, MAX_MEMORY};
+use super::slots::TEAM_SLOTS;
 use super::{Runtime, TeamState, finalize, team_state};
 use crate::error::check;
 use crate::ffi::pointer;
@@ -40,12 +41,13 @@ struct Prepared {
 
 impl Prepared {
     /// What must be the same on every PE.
-    fn settings(&self) -> [u64; 5] {
+    fn settings(&self) -> [u64; 6] {
         [
             self.capacity.limit,
             self.capacity.granularity.unwrap_or(0),
             self.limits.reduce_scatter_bytes,
-            self.limits.teams as u64,
+            self.limits.team_slots(false),
+            self.limits.multicast_blocks,
             self.bootstrap as u64,
         ]
     }
@@ -79,11 +81,20 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
         &ranks,
         all.iter().map(|(settings, ..)| settings),
         |settings| {
-            format!("the settings {settings:?} (heap, growth step, scratch, teams, bootstrap)")
+            format!(
+                "the settings {settings:?} (heap, growth step, scratch, teams, blocks, bootstrap)"
+            )
         },
     )?;
     let gpu_sharers = all.iter().filter(|(_, theirs, _)| *theirs == gpu).count() as u64;
     let (.., id) = all[0];
+
+    // NVSHMEM opens NCCL by name, which gives it the copy that is open already.
+    if gpu_sharers == 1
+        && let Err(error) = nccl_sys::load()
+    {
+        tracing::debug!(%error, "NVSHMEM looks for NCCL by itself");
+    }
 
     claim.keep();
     let channel = Arc::new(channel.on_gpu(&context, true)?);
@@ -116,8 +127,8 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
             predefined: predefined_teams(library, job, &channel, scratch, is_limited)?,
             channel: channel.clone(),
             split_teams: Mutex::default(),
+            duplicates: Mutex::default(),
             heap: Mutex::new(heap),
-            origin: scratch,
             registry: Mutex::default(),
             releases: Mutex::default(),
             scratch: Scratch::new(scratch),
@@ -144,8 +155,9 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
 fn prepare(job: &Job, options: &Options) -> Result<Prepared> {
     let mut claim = Claim::new()?;
     let library = nvshmem_sys::load()?;
+    library.init()?;
     // SAFETY: this function may be called at any time.
-    if unsafe { library.nvshmemx_init_status()?() } >= STATUS_INITIALIZED {
+    if unsafe { library.init_status()?() } >= STATUS_INITIALIZED {
         return Err(Error::AlreadyInitialized);
     }
     let settings = claim.settings(library, job, options)?;
@@ -187,7 +199,7 @@ fn capacity(limits: &Limits, options: &Options, context: &CudaContext) -> Result
         // The library's own blocks, the unused end of the last step and the next step's rounding
         // lie in the same address range. With many teams the first can exceed a step.
         true => {
-            let reserved = 3 * limits.granularity + ((limits.teams as u64) << 24);
+            let reserved = 3 * limits.granularity + ((limits.team_slots(false) / TEAM_SLOTS) << 24);
             (limits.max_memory.saturating_sub(reserved), MAX_MEMORY)
         }
         false => (limits.fixed_heap, HEAP_SIZE),
@@ -231,7 +243,7 @@ fn start(library: &Library, job: &Job, id: Option<[u64; ID_WORDS]>) -> Result<c_
             library.init()?(flags, attributes),
         )?;
         // Up to 3.4 that call reports success even when it found no usable GPU.
-        let status = library.nvshmemx_init_status()?();
+        let status = library.init_status()?();
         if status < STATUS_INITIALIZED {
             return Err(Error::NotInitialized { status });
         }
@@ -256,10 +268,7 @@ fn allocate_scratch(library: &Library, channel: &Channel) -> Result<u64> {
     let _guard = channel.uninterruptible("nvshmem_malloc");
     // SAFETY: the library is running, the claim keeps other threads out, and all PEs do the same.
     match unsafe { library.nvshmem_malloc()?(MIN_ALIGN as usize) }.expose_provenance() {
-        0 => Err(Error::Call {
-            call: "nvshmem_malloc",
-            status: -1,
-        }),
+        0 => Err(Error::NoBlock { bytes: MIN_ALIGN }),
         address => Ok(address as u64),
     }
 }
@@ -284,6 +293,11 @@ fn predefined_teams(
             // SAFETY: the claim keeps other threads out, and predefined teams are always live.
             false => unsafe { team_state::describe(library, handle, scratch) }?,
         };
+        // NVSHMEM makes up the cross-node team as if each host's PEs were consecutive.
+        let has_me = exchange(channel, "init teams", Ok(members.contains(&job.rank())))?;
+        if handle == team_state::SAME_MYPE_NODE && has_me.contains(&false) {
+            break;
+        }
         let channel = channel.split_as("NVSHMEM world", &members, true)?;
         let channel = channel.ok_or(Error::Call {
             call: "nvshmem_team_n_pes",
@@ -297,11 +311,11 @@ fn predefined_teams(
             order: Mutex::default(),
             broadcasts_by_node: false,
             has_multicast,
+            has_duplicates: OnceLock::new(),
         });
     }
-    let on_node = teams
-        .get(team_state::NODE as usize)
-        .map(|node| node.members.len());
-    teams[0].broadcasts_by_node = on_node.is_some_and(|count| 1 < count && count < job.size());
+    let across = teams.get(team_state::SAME_MYPE_NODE as usize);
+    let hosts = across.map_or(1, |across| across.members.len());
+    teams[0].broadcasts_by_node = 1 < hosts && hosts < job.size();
     Ok(teams.into_iter().map(Arc::new).collect())
 }

@@ -12,6 +12,7 @@ mod registry;
 mod release;
 mod scratch;
 mod settings;
+mod slots;
 mod state;
 mod stream_order;
 pub(crate) mod team_state;

@@ -7,7 +7,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use nvshmem_sys::Library as Nvshmem;
 
 use super::settings::Variables;
-use crate::{Bootstrap, Error, Result};
+use crate::{Bootstrap, Error, Result, Version};
 
 const REMEDY: &str = "Bootstrap::UniqueId works under every launcher";
 
@@ -26,7 +26,10 @@ pub(crate) fn select(
         Bootstrap::Pmix => ("pmix", Some("PMI"), Some("PMIX"), &["PMIX_RANK"]),
         Bootstrap::Mpi => ("mpi", Some("MPI"), None, &[]),
     };
-    let variable = format!("NVSHMEM_BOOTSTRAP_{}_PLUGIN", name.to_uppercase());
+    let variable = match library.version() >= Version::new(2, 9, 0) {
+        true => format!("NVSHMEM_BOOTSTRAP_{}_PLUGIN", name.to_uppercase()),
+        false => "NVSHMEM_BOOTSTRAP_PLUGIN".to_owned(),
+    };
     let folder = library.path().parent().unwrap_or(Path::new(""));
     let plugin = match variables.get(&variable) {
         Some(file) => locate(folder, &[file]),

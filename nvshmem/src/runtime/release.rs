@@ -39,10 +39,10 @@ impl Release {
                     handle,
                     is_registered,
                 } => {
-                    if is_registered {
+                    // Up to 2.9, NVSHMEM keeps no record of a module.
+                    if is_registered && let Ok(finalize) = library.nvshmemx_cumodule_finalize() {
                         let _calls = calls.lock();
-                        let status = library.nvshmemx_cumodule_finalize()?(handle.cast());
-                        check("nvshmemx_cumodule_finalize", status)?;
+                        check("nvshmemx_cumodule_finalize", finalize(handle.cast()))?;
                     }
                     Ok(result::module::unload(handle)?)
                 }

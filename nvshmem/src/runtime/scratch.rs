@@ -16,7 +16,8 @@ const WORDS: u64 = MIN_ALIGN / 8;
 
 #[derive(Debug)]
 pub(crate) struct Scratch {
-    /// The first block of the heap, which holds the words.
+    /// The first block of the heap, which holds the words. Each other block is equally far from it
+    /// on every PE.
     pub address: CUdeviceptr,
     /// The words that have been used, and that no call has now; and how many have been used.
     idle: Mutex<(Vec<Word>, u64)>,

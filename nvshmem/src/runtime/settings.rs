@@ -17,6 +17,7 @@ pub(crate) const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 const GRANULARITY: &str = "NVSHMEM_CUMEM_GRANULARITY";
 const REDUCE_SCRATCH: &str = "NVSHMEM_REDUCE_SCRATCH_SIZE";
 const MAX_TEAMS: &str = "NVSHMEM_MAX_TEAMS";
+const MAX_BLOCKS: &str = "NVSHMEM_MAX_CTAS";
 
 /// Settings that take a size, each with its least value.
 const SIZES: &[(&str, u64)] = &[
@@ -41,15 +42,10 @@ const COUNTS: &[(&str, u64)] = &[
     ("NVSHMEM_FCOLLECT_NTHREADS", 1),
     ("NVSHMEM_REDUCE_NTHREADS", 1),
     ("NVSHMEM_REDUCESCATTER_NTHREADS", 1),
-    ("NVSHMEM_MAX_CTAS", 1),
+    (MAX_BLOCKS, 1),
     ("NVSHMEM_MAX_PEER_STREAMS", 1),
     ("NVSHMEM_PROXY_REQUEST_BATCH_MAX", 1),
 ];
-
-/// The team slots that the predefined teams and their internal subteams may take.
-const RESERVED_TEAM_SLOTS: u64 = 12;
-/// A split team takes one slot itself, and up to two for internal subteams.
-const SLOTS_PER_TEAM: u64 = 3;
 
 /// The limits that NVSHMEM works within. Passing one ends the process or corrupts the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,8 +62,10 @@ pub(crate) struct Limits {
     pub is_on_host: bool,
     /// The largest source of NVSHMEM's own reduce-scatter.
     pub reduce_scatter_bytes: u64,
-    /// How many split teams can exist at once.
-    pub teams: usize,
+    /// How many blocks share a large reduction by multicast.
+    pub multicast_blocks: u64,
+    /// The size of the table of teams, without multicast and with it.
+    team_table: [u64; 2],
 }
 
 impl Limits {
@@ -97,12 +95,26 @@ impl Limits {
         }
 
         let number = |name, default| numbers.get(name).copied().unwrap_or(default);
-        let has_larger_defaults = version >= Version::new(3, 9, 0);
-        let (max_memory, max_teams) = match has_larger_defaults {
-            true => (256 << 30, 256),
-            false => (128 << 30, 32),
+        let since = |major, minor| version >= Version::new(major, minor, 0);
+        let max_memory = if since(3, 9) { 256 << 30 } else { 128 << 30 };
+        let team_table = match numbers.get(MAX_TEAMS) {
+            Some(&slots) if slots > 64 && !since(3, 0) => {
+                let problem = "NVSHMEM 2 has room for 64 teams at most";
+                return Err(Error::setting(MAX_TEAMS, &slots.to_string(), problem));
+            }
+            Some(&slots) if since(3, 5) => [slots; 2],
+            Some(&slots) => [slots, slots.max(64)],
+            None if since(3, 9) => [256; 2],
+            None if since(3, 6) => [32, 128],
+            None if since(2, 9) => [32, 64],
+            None => [20; 2],
         };
-        let team_slots = number(MAX_TEAMS, max_teams).saturating_sub(RESERVED_TEAM_SLOTS);
+        // A team has room for this many duplicates.
+        let multicast_blocks = number(MAX_BLOCKS, 16);
+        if multicast_blocks > 128 {
+            let value = multicast_blocks.to_string();
+            return Err(Error::setting(MAX_BLOCKS, &value, "use 128 at most"));
+        }
         let is = |name, test: fn(&str) -> bool| variables.get(name).is_some_and(|text| test(text));
         let is_on_host = is("NVSHMEM_HEAP_KIND", |kind| {
             kind.eq_ignore_ascii_case("sysmem")
@@ -114,8 +126,14 @@ impl Limits {
             may_grow: !is("NVSHMEM_DISABLE_CUDA_VMM", is_true) && !is_on_host,
             is_on_host,
             reduce_scatter_bytes: number(REDUCE_SCRATCH, 512 << 10) / 2,
-            teams: (team_slots / SLOTS_PER_TEAM) as usize,
+            multicast_blocks,
+            team_table,
         })
+    }
+
+    /// The slots of the table of teams that the predefined teams and their subteams leave.
+    pub fn team_slots(&self, has_multicast: bool) -> u64 {
+        self.team_table[usize::from(has_multicast)].saturating_sub(12)
     }
 }
 
@@ -182,6 +200,7 @@ mod tests {
         let others = [
             (GRANULARITY, "0"),
             (MAX_TEAMS, "many"),
+            (MAX_BLOCKS, "129"),
             ("NVSHMEM_BARRIER_DISSEM_KVAL", "1"),
             (TRANSPORT, "ib"),
             (INTERFACE, "no-such-nic"),

@@ -16,6 +16,7 @@ use super::registry::Registry;
 use super::release::Releases;
 use super::scratch::Scratch;
 use super::settings::Limits;
+use super::slots::Ledger;
 use super::{Calls, Release, SplitTeam, TeamState};
 use crate::ffi::refuse_capture;
 use crate::{Error, Result};
@@ -43,12 +44,13 @@ pub(crate) struct Runtime {
     pub limits: Limits,
     /// For each PE, whether its heap is mapped into this one.
     pub is_mapped: Box<[bool]>,
-    /// The predefined teams by handle, until finalize. A limited run has only the world.
+    /// The predefined teams by handle, until finalize. A limited run has only the world, and the
+    /// cross-node team needs each host's PEs to be consecutive.
     pub predefined: Vec<Arc<TeamState>>,
     pub split_teams: Mutex<Vec<SplitTeam>>,
+    /// The slots of the duplicates that NVSHMEM has made for large reductions, and never frees.
+    pub duplicates: Mutex<Ledger>,
     pub heap: Mutex<Heap>,
-    /// An address from which each block of the heap is equally far on every PE.
-    pub origin: u64,
     pub registry: Mutex<Registry>,
     pub releases: Mutex<Releases>,
     pub scratch: Scratch,

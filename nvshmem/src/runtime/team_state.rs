@@ -1,7 +1,7 @@
 //! The state of one team.
 
 use std::ffi::c_int;
-use std::sync::Weak;
+use std::sync::{OnceLock, Weak};
 
 use gpucomm_bootstrap::backend::Channel;
 use nvshmem_sys::{Library, nvshmem_team_t};
@@ -30,6 +30,8 @@ pub(crate) struct TeamState {
     pub broadcasts_by_node: bool,
     /// Whether NVLink multicast serves the team.
     pub has_multicast: bool,
+    /// Whether a reduction may be large enough to need duplicates of the team, once one has asked.
+    pub has_duplicates: OnceLock<bool>,
 }
 
 impl TeamState {

@@ -96,7 +96,10 @@ impl Team {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         let number = check_pe(root, self.n_pes())?;
-        let broadcast = self.runtime().library.nvshmemx_broadcastmem_on_stream()?;
+        let broadcast = self
+            .runtime()
+            .library
+            .nvshmemx_uint8_broadcast_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
         let (mut operation, _uses) = begin("broadcast", src.len(), src, dst, stream)?;
         operation.root = Some(root);
@@ -152,11 +155,11 @@ impl Team {
         self.check_buffers("collect", src, dst, src.len().saturating_mul(self.n_pes()))?;
         let (operation, _uses) = begin("collect", src.len(), src, dst, stream)?;
         if self.state.has_multicast
-            && !multicast::can_collect(src.address, dst.address, src.num_bytes())
+            && !multicast::can_collect(src.address, dst.address, src.num_bytes(), self.n_pes())
         {
             return self.collect_by_puts(operation, src, dst, stream);
         }
-        let collect = self.runtime().library.nvshmemx_fcollectmem_on_stream()?;
+        let collect = self.runtime().library.nvshmemx_uint8_fcollect_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
         // SAFETY: both buffers are symmetric, and `dst` has room for every member's block.
         self.push(operation, stream, || unsafe {
@@ -179,7 +182,9 @@ impl Team {
                 return Ok(());
             }
             self.state.enqueue_sync(runtime, calls, stream)?;
-            for &pe in self.members() {
+            // Each member begins with another peer, so that none receives from all at once.
+            let (earlier, later) = self.members().split_at(self.my_pe());
+            for &pe in later.iter().chain(earlier) {
                 // SAFETY: both buffers are symmetric, and `dst` has room for this member's block.
                 unsafe { put(to, pointer(src.address), bytes, pe as c_int, raw(stream)) };
             }
@@ -300,8 +305,8 @@ pub(crate) fn begin<'a, T: Element>(
     dst: &'a Symmetric<T>,
     stream: &'a CudaStream,
 ) -> Result<(Operation, [Lease<'a>; 2])> {
-    let offset =
-        |buffer: &Symmetric<T>| buffer.address.wrapping_sub(buffer.runtime().origin) as i64;
+    let origin = src.runtime().scratch.address;
+    let offset = |buffer: &Symmetric<T>| buffer.address.wrapping_sub(origin) as i64;
     let operation = Operation {
         name,
         count,

@@ -194,7 +194,9 @@ impl World {
     ///
     /// # Errors
     ///
-    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS.
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS, and
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) unless the PEs of each host are
+    /// consecutive.
     #[doc(alias = "NVSHMEMX_TEAM_SAME_MYPE_NODE")]
     pub fn cross_node_team(&self) -> Result<Team> {
         self.predefined("cross_node_team", team_state::SAME_MYPE_NODE)
@@ -202,10 +204,12 @@ impl World {
 
     fn predefined(&self, operation: &'static str, handle: nvshmem_team_t) -> Result<Team> {
         self.runtime.require_mps(operation)?;
-        Ok(Team::new(
-            self,
-            self.runtime.predefined[handle as usize].clone(),
-        ))
+        let state = self.runtime.predefined.get(handle as usize).ok_or_else(|| {
+            let problem = "NVSHMEM has this team only if the ranks of each host are consecutive; \
+                           launch with `srun -m block` or `--map-by slot`";
+            crate::Error::invalid(operation, problem)
+        })?;
+        Ok(Team::new(self, state.clone()))
     }
 }
 

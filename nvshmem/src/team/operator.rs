@@ -1,6 +1,6 @@
 //! Reduction operators, and the element types that NVSHMEM offers each of them for.
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
 use gpucomm_buffer::Element;
@@ -18,7 +18,8 @@ type Function =
 #[derive(Clone, Copy, Debug)]
 pub struct Functions {
     pub(crate) reduce: Function,
-    pub(crate) reduce_scatter: Function,
+    /// Releases before 3.1 have none.
+    pub(crate) reduce_scatter: Option<Function>,
 }
 
 impl Functions {
@@ -33,22 +34,17 @@ impl Functions {
         }
         let find = |collective| {
             let name = format!("nvshmemx_{element}_{operator}_{collective}_on_stream");
-            let symbol = CString::new(name.as_str())
-                .ok()
-                .and_then(|name| library.symbol(&name));
-            let symbol = symbol.ok_or_else(|| {
-                let (version, path) = (library.version(), library.path().display());
-                let problem =
-                    format!("NVSHMEM {version} from {path} lacks {name}; install 3.1 or later");
-                Error::invalid("reduce", problem)
-            })?;
+            let mut known = Library::FUNCTIONS.iter();
+            let known = known.find(|(known, _)| *known == name);
+            let &(name, since) = known.expect("the table has each pair of type and operator");
+            let symbol = library.function(name, since)?;
             // SAFETY: every function of these two families has this signature, up to the type that
             // its pointers point to, and the library is never closed.
             Ok::<_, Error>(unsafe { std::mem::transmute::<*mut c_void, Function>(symbol.as_ptr()) })
         };
         let functions = Self {
             reduce: find("reduce")?,
-            reduce_scatter: find("reducescatter")?,
+            reduce_scatter: find("reducescatter").ok(),
         };
         Ok(*cache.get_or_init(|| functions))
     }

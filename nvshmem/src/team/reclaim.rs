@@ -1,7 +1,5 @@
 //! Destroying the teams that all their members have dropped.
 
-use std::collections::BTreeSet;
-
 use crate::runtime::{MIN_ALIGN, Runtime, SplitTeam, TeamState, unanimous};
 use crate::{Result, World};
 
@@ -32,19 +30,19 @@ impl World {
         self.runtime.allocate(0, MIN_ALIGN)?;
         let world = self.runtime.world();
         let _order = world.order.lock();
-        self.runtime.sweep_teams(world, "reclaim", &[]).map(drop)
+        self.runtime.sweep_teams(world, "reclaim", &[])
     }
 }
 
 impl Runtime {
     /// Agrees on `arguments` within `parent`, and destroys the teams inside it that no member
-    /// uses. Returns how many handles remain taken on at least one member.
+    /// uses.
     pub(super) fn sweep_teams(
         &self,
         parent: &TeamState,
         operation: &'static str,
         arguments: &[usize],
-    ) -> Result<usize> {
+    ) -> Result<()> {
         let is_kept = |team: &SplitTeam| {
             team.state.strong_count() > 0
                 || team.members.iter().any(|pe| !parent.members.contains(pe))
@@ -79,8 +77,6 @@ impl Runtime {
                 unsafe { self.library.nvshmem_team_destroy()?(team.handle) };
             }
             Ok(())
-        })?;
-        let teams = all.iter().flat_map(|(_, teams)| teams);
-        Ok(BTreeSet::from_iter(teams.filter(|&&(_, is_kept)| is_kept)).len())
+        })
     }
 }

@@ -21,7 +21,8 @@ impl Team {
     /// Combines every member's `src` element by element into `dst`, of the same length, on every
     /// member.
     ///
-    /// Collective and stream-ordered.
+    /// Collective and stream-ordered. With NVLink multicast and NVSHMEM 3.4 or older, a team's
+    /// first reduction of 256 KiB or more waits for all work on the GPU.
     ///
     /// # Errors
     ///
@@ -54,10 +55,11 @@ impl Team {
         let functions = Op::functions(self.runtime().library)?;
         let (mut operation, _uses) = begin("reduce", src.len(), src, dst, stream)?;
         operation.op = Op::NAME;
+        let blocks = self.blocks_for(dst, stream)?;
         self.state
             .submit(self.runtime(), operation, stream, |calls| {
                 // SAFETY: `src` is symmetric, apart from `dst` and as long.
-                unsafe { self.enqueue_reduce(calls, functions, src.address, dst, stream) }
+                unsafe { self.enqueue_reduce(calls, functions, blocks, src.address, dst, stream) }
             })
     }
 
@@ -102,10 +104,11 @@ impl Team {
         let (mut operation, _uses) = begin("reduce_scatter", count, src, dst, stream)?;
         operation.op = Op::NAME;
         let is_misread = self.state.has_multicast
-            && !multicast::can_reduce_scatter(T::TYPE, src.address, dst.address);
-        if is_misread || src.num_bytes() as u64 > runtime.limits.reduce_scatter_bytes {
+            && !multicast::can_reduce_scatter(T::TYPE, src.address, dst.address, src.num_bytes());
+        let fits = src.num_bytes() as u64 <= runtime.limits.reduce_scatter_bytes;
+        let Some(reduce_scatter) = functions.reduce_scatter.filter(|_| fits && !is_misread) else {
             return self.reduce_by_blocks(operation, functions, src, dst, stream);
-        }
+        };
         self.state.submit(runtime, operation, stream, |calls| {
             if count == 0 {
                 return Ok(());
@@ -114,14 +117,13 @@ impl Team {
             let (to, from) = (pointer(dst.address), pointer(src.address));
             // SAFETY: both buffers are symmetric and of the function's type. `src` holds a block
             // for every member, and fits NVSHMEM's scratch space.
-            let status =
-                unsafe { (functions.reduce_scatter)(self.as_raw(), to, from, count, raw(stream)) };
+            let status = unsafe { reduce_scatter(self.as_raw(), to, from, count, raw(stream)) };
             check(operation.name, status)
         })
     }
 
-    /// A reduce-scatter for which NVSHMEM's own would fail an assertion or give wrong numbers. Each
-    /// block is reduced into `dst` in turn, and its owner puts the result aside meanwhile.
+    /// A reduce-scatter for which NVSHMEM's own is missing, fails an assertion or gives wrong numbers.
+    /// Each block is reduced into `dst` in turn, and its owner puts the result aside meanwhile.
     fn reduce_by_blocks<T: Element>(
         &self,
         operation: Operation,
@@ -135,6 +137,7 @@ impl Team {
                 .state
                 .submit(self.runtime(), operation, stream, |_| Ok(()));
         }
+        let blocks = self.blocks_for(dst, stream)?;
         // SAFETY: it is written before it is read, and freed in the order of `stream`.
         let mut aside = unsafe { stream.alloc::<T>(dst.len()) }?;
         let (aside, _tracking) = aside.device_ptr_mut(stream);
@@ -144,13 +147,24 @@ impl Team {
             .submit(self.runtime(), operation, stream, |calls| unsafe {
                 for member in 0..self.n_pes() {
                     let block = src.address + (member * bytes) as u64;
-                    self.enqueue_reduce(calls, functions, block, dst, stream)?;
+                    self.enqueue_reduce(calls, functions, blocks, block, dst, stream)?;
                     if member == self.my_pe() {
                         result::memcpy_dtod_async(aside, dst.address, bytes, queue)?;
                     }
                 }
                 Ok(result::memcpy_dtod_async(dst.address, aside, bytes, queue)?)
             })
+    }
+
+    /// How many blocks of threads may share a multicast reduction into `dst`, if it is large.
+    fn blocks_for<T>(&self, dst: &Symmetric<T>, stream: &CudaStream) -> Result<Option<usize>> {
+        if !self.state.has_multicast || dst.num_bytes() < multicast::LARGE_REDUCTION {
+            return Ok(None);
+        }
+        let runtime = self.runtime();
+        runtime.enter(stream)?;
+        let blocks = runtime.limits.multicast_blocks as usize;
+        Ok(runtime.admit_duplicates(&self.state)?.then_some(blocks))
     }
 
     /// # Safety
@@ -160,6 +174,7 @@ impl Team {
         &self,
         calls: &Calls,
         functions: Functions,
+        blocks: Option<usize>,
         src: CUdeviceptr,
         dst: &Symmetric<T>,
         stream: &CudaStream,
@@ -168,22 +183,20 @@ impl Team {
             return Ok(());
         }
         self.await_sources(calls, stream)?;
-        let reduce = |start: usize, len: usize| {
-            let offset = (start * size_of::<T>()) as u64;
-            let (to, from) = (pointer(dst.address + offset), pointer(src + offset));
+        let (mut to, mut from, mut rest) = (dst.address, src, dst.len());
+        while rest > 0 {
+            let len = match self.state.has_multicast {
+                true => multicast::reducible(T::TYPE, to | from, rest, self.n_pes(), blocks),
+                false => rest,
+            };
             // SAFETY: the caller vouches for the buffers and holds the lock. The part lies in them.
             check("reduce", unsafe {
-                (functions.reduce)(self.as_raw(), to, from, len, raw(stream))
-            })
-        };
-        let len = dst.len();
-        if self.state.has_multicast
-            && !multicast::can_reduce(T::TYPE, src, dst.address, len, self.n_pes())
-        {
-            // Odd lengths do not go by multicast.
-            return reduce(0, len - 1).and_then(|()| reduce(len - 1, 1));
+                (functions.reduce)(self.as_raw(), pointer(to), pointer(from), len, raw(stream))
+            })?;
+            let bytes = (len * size_of::<T>()) as u64;
+            (to, from, rest) = (to + bytes, from + bytes, rest - len);
         }
-        reduce(0, len)
+        Ok(())
     }
 
     /// With multicast, a reduction reads the other members' sources without waiting for them.

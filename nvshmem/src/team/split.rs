@@ -1,7 +1,7 @@
 //! Making teams.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -152,13 +152,13 @@ impl Team {
         runtime.require_mps(operation)?;
         runtime.bind()?;
         let _order = self.state.order.lock();
-        let in_use = runtime.sweep_teams(&self.state, operation, arguments)?;
-        // When NVSHMEM runs out of teams, it frees the half-made one twice.
-        if in_use + AXES > runtime.limits.teams {
-            return Err(Error::TooManyTeams {
-                limit: runtime.limits.teams,
-            });
-        }
+        runtime.sweep_teams(&self.state, operation, arguments)?;
+        let mine = axes.each_ref().map(|parts| {
+            let has_me = |part: &&Part| part.members().any(|member| member == self.my_pe());
+            let members = parts.iter().filter(has_me).flat_map(|part| part.members());
+            members.map(|member| self.members()[member]).collect()
+        });
+        runtime.check_room(&self.state, &mine)?;
         let mut teams = [const { None }; AXES];
         for (team, parts) in teams.iter_mut().zip(&axes) {
             *team = runtime.in_step(|| self.split_axis(parts))?;
@@ -216,6 +216,7 @@ impl Team {
             order: Mutex::default(),
             broadcasts_by_node,
             has_multicast,
+            has_duplicates: OnceLock::new(),
         });
         let state = Arc::downgrade(&team);
         runtime.split_teams.lock().push(SplitTeam {

@@ -4,13 +4,12 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::team::{self, Team, WORLD};
-use super::{INVALID_VALUE, NOT_SUPPORTED, World, fatal, fatal_with_status};
+use super::{INVALID_VALUE, NOT_SUPPORTED, World, fatal, fatal_with_status, multicast};
 use crate::cuda::stream::Handle;
 use crate::doorbell;
 use crate::ffi::{Result, Status, ensure};
 use crate::memory::{self, Address};
 use crate::number::{Operator, Type};
-use crate::settings::{NvshmemMode, SETTINGS};
 use crate::task::Task;
 
 /// The real library fails an assertion on a larger source.
@@ -80,6 +79,17 @@ enum Pattern {
 }
 
 impl Pattern {
+    /// With multicast, how many blocks of threads share the work, and the size of an element.
+    fn blocks(self, block: usize, size: usize) -> (usize, usize) {
+        let is_large = block * size >= 1 << 20;
+        match self {
+            Self::Reduce(of, _) if block >= 256 << 10 => (multicast::blocks(16), of.size()),
+            Self::ReduceScatter(of, _) if is_large => (multicast::blocks(16), of.size()),
+            Self::Collect if is_large => (multicast::blocks(32 / size), 1),
+            _ => (1, 1),
+        }
+    }
+
     /// `addresses` has the bits of both the source and the target.
     fn is_wrong_by_multicast(self, addresses: Address, block: usize, size: usize) -> bool {
         use Type::*;
@@ -137,7 +147,7 @@ fn issue(
 ) -> Status {
     fatal_with_status(name, |world| {
         world.require_own_gpu()?;
-        let team = world.team(team)?;
+        let (id, team) = (team, world.team(team)?);
         let size = team.device.size;
         let all = block.saturating_mul(size);
         let (sent, received) = match pattern {
@@ -170,19 +180,31 @@ fn issue(
                 "a reduction in place gives wrong numbers from 3 PEs up"
             ),
             Pattern::ReduceScatter(..) => ensure!(
-                sent <= LARGEST_REDUCE_SCATTER,
+                sent <= LARGEST_REDUCE_SCATTER || world.has_multicast(id)?,
                 NOT_SUPPORTED,
                 "the source is larger than 256 KiB"
             ),
             Pattern::AllToAll => ensure!(apart, INVALID_VALUE, "the buffers overlap"),
             Pattern::Collect => {}
         }
-        ensure!(
-            SETTINGS.nvshmem_mode != NvshmemMode::Multicast
-                || !pattern.is_wrong_by_multicast(source | target, block, size),
-            NOT_SUPPORTED,
-            "NVLink multicast gives a wrong result for this type, length or alignment"
-        );
+        if world.has_multicast(id)? {
+            let (blocks, element) = pattern.blocks(block, size);
+            world.use_blocks(id, blocks)?;
+            let share = block / element / blocks * element;
+            for start in (0..blocks).map(|index| index * share) {
+                let is_last = start == (blocks - 1) * share;
+                let bytes = if is_last { block - start } else { share };
+                ensure!(
+                    !pattern.is_wrong_by_multicast(
+                        (source + start) | (target + start),
+                        bytes,
+                        size
+                    ),
+                    NOT_SUPPORTED,
+                    "NVLink multicast gives a wrong result for this type, length or alignment"
+                );
+            }
+        }
         let collective = Arc::new(Collective {
             pattern,
             label,
@@ -195,56 +217,74 @@ fn issue(
     })
 }
 
-/// Exports the collectives that only move bytes.
+/// Exports the collectives that only move bytes, each from its first release.
 macro_rules! moves {
-    ($($name:ident $pattern:ident $(($root:ident))?,)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name(
-            team: team::Id, target: Address, source: Address, len: usize, $($root: c_int,)?
-            stream: Handle,
-        ) -> Status {
-            let pattern = Pattern::$pattern $({ root: $root as usize })?;
-            issue(stringify!($name), pattern, team, target, source, len, stream)
+    ($($since:tt $name:ident $pattern:ident $(($root:ident))?,)*) => {$(
+        mod $name {
+            use super::*;
+
+            extern "C" fn call(
+                team: team::Id, target: Address, source: Address, len: usize, $($root: c_int,)?
+                stream: Handle,
+            ) -> Status {
+                let pattern = Pattern::$pattern $({ root: $root as usize })?;
+                issue(stringify!($name), pattern, team, target, source, len, stream)
+            }
+            crate::nvshmem::export_since!($since, stringify!($name), call);
         }
     )*};
 }
 
 moves! {
-    nvshmemx_broadcastmem_on_stream Broadcast(root),
-    nvshmemx_fcollectmem_on_stream Collect,
-    nvshmemx_alltoallmem_on_stream AllToAll,
+    (2, 0) nvshmemx_uint8_broadcast_on_stream Broadcast(root),
+    (2, 0) nvshmemx_uint8_fcollect_on_stream Collect,
+    (2, 0) nvshmemx_alltoallmem_on_stream AllToAll,
+    (3, 0) nvshmemx_broadcastmem_on_stream Broadcast(root),
+    (3, 0) nvshmemx_fcollectmem_on_stream Collect,
 }
 
-/// Exports the reduction and the reduce-scatter for each type with each operator.
+/// Exports the reduction, from the given release, and the reduce-scatter for each type with each
+/// operator.
 macro_rules! reductions {
-    ([$($c:ident $type:ident)*] $operators:tt) => {
-        $(reductions!(@type $c $type $operators);)*
+    ($since:tt [$($c:ident $type:ident)*] $operators:tt) => {
+        $(reductions!(@type $since $c $type $operators);)*
     };
-    (@type $c:ident $type:ident [$($word:literal $operator:ident)*]) => {$(
-        reductions!(@one $c $type $word $operator "_reduce_on_stream" Reduce);
-        reductions!(@one $c $type $word $operator "_reducescatter_on_stream" ReduceScatter);
+    (@type $since:tt $c:ident $type:ident [$($word:literal $operator:ident)*]) => {$(
+        reductions!(@one $since $c $type $word $operator "_reduce_on_stream" Reduce);
+        reductions!(@one (3, 1) $c $type $word $operator "_reducescatter_on_stream" ReduceScatter);
     )*};
-    (@one $c:ident $type:ident $word:literal $operator:ident $suffix:literal $pattern:ident) => {
+    (@one $since:tt $c:ident $type:ident $word:literal $operator:ident $suffix:literal $pattern:ident) => {
         const _: () = {
-            #[unsafe(export_name = concat!("nvshmemx_", stringify!($c), "_", $word, $suffix))]
-            extern "C" fn reduce(
-                team: team::Id, target: Address, source: Address, count: usize, stream: Handle,
-            ) -> Status {
-                let name = concat!("nvshmemx_", stringify!($c), "_", $word, $suffix);
-                let pattern = Pattern::$pattern(Type::$type, Operator::$operator);
-                let block = count.saturating_mul(Type::$type.size());
-                issue(name, pattern, team, target, source, block, stream)
+            mod export {
+                use crate::nvshmem::collective::*;
+
+                extern "C" fn reduce(
+                    team: team::Id, target: Address, source: Address, count: usize, stream: Handle,
+                ) -> Status {
+                    let name = concat!("nvshmemx_", stringify!($c), "_", $word, $suffix);
+                    let pattern = Pattern::$pattern(Type::$type, Operator::$operator);
+                    let block = count.saturating_mul(Type::$type.size());
+                    issue(name, pattern, team, target, source, block, stream)
+                }
+                crate::nvshmem::export_since!(
+                    $since, concat!("nvshmemx_", stringify!($c), "_", $word, $suffix), reduce
+                );
             }
         };
     };
 }
 
 reductions! {
-    [int8 I8 int16 I16 int32 I32 int64 I64 uint8 U8 uint16 U16 uint32 U32 uint64 U64]
+    (2, 0) [int8 I8 int16 I16 int32 I32 int64 I64 uint8 U8 uint16 U16 uint32 U32 uint64 U64]
     ["sum" Sum "prod" Prod "min" Min "max" Max "and" And "or" Or "xor" Xor]
 }
 
 reductions! {
-    [half F16 bfloat16 Bf16 float F32 double F64]
+    (2, 0) [float F32 double F64]
+    ["sum" Sum "prod" Prod "min" Min "max" Max]
+}
+
+reductions! {
+    (3, 1) [half F16 bfloat16 Bf16]
     ["sum" Sum "prod" Prod "min" Min "max" Max]
 }

@@ -193,14 +193,13 @@ extern "C" fn nvshmem_ptr(address: Address, pe: c_int) -> Address {
 }
 
 /// Only kernels can use a multicast address, so it points to nothing here.
-#[unsafe(no_mangle)]
-extern "C" fn nvshmemx_mc_ptr(team: team::Id, address: Address) -> Address {
+extern "C" fn mc_ptr(team: team::Id, address: Address) -> Address {
     fatal("nvshmemx_mc_ptr", |world| {
-        world.team(team)?;
-        let has_multicast = SETTINGS.nvshmem_mode == NvshmemMode::Multicast;
+        let has_multicast = world.has_multicast(team)?;
         Ok(if has_multicast { address | 1 << 62 } else { 0 })
     })
 }
+super::export_since!((3, 1), "nvshmemx_mc_ptr", mc_ptr);
 
 #[unsafe(no_mangle)]
 extern "C" fn nvshmemx_buffer_register(address: Address, len: usize) -> Status {
@@ -213,6 +212,11 @@ extern "C" fn nvshmemx_buffer_register(address: Address, len: usize) -> Status {
             found.kind != Kind::Managed,
             INVALID_VALUE,
             "managed memory cannot be registered"
+        );
+        ensure!(
+            found.kind != Kind::Pool || !(0..world.all.host.size).any(|pe| world.is_remote(pe)),
+            INVALID_VALUE,
+            "a pool's memory cannot be registered for RDMA"
         );
         ensure!(
             world.describe(address, len).is_err(),

@@ -92,24 +92,25 @@ extern "C" fn nvshmemx_hostlib_init_attr(flags: c_uint, attributes: Option<&Attr
         let all = Arc::new(bootstrap(flags, attributes)?);
         STATUS.store(BOOTSTRAPPED, Ordering::SeqCst);
         let (context, status) = match (context::current(), SETTINGS.nvshmem_mode) {
-            (Ok(context), NvshmemMode::Local | NvshmemMode::Multicast | NvshmemMode::Remote) => {
-                (context, 2)
-            }
             (Ok(context), NvshmemMode::SharedGpu) => (context, 3),
             (Ok(context), NvshmemMode::Mps) => (context, 4),
+            (Ok(context), mode) if mode != NvshmemMode::Failed => (context, 2),
             // Up to 3.4, only the init status tells of the failure.
             _ if SETTINGS.nvshmem < Version(3, 5, 0) => return Ok(()),
             _ => return Err(Failure::new(INTERNAL, "found no usable GPU")),
         };
-        *lock(&WORLD) = Some(Arc::new(World {
+        let world = Arc::new(World {
             context,
             teams: Mutex::new(Team::predefined(&all)),
+            slots: Mutex::default(),
             all,
             heap: Mutex::default(),
             registered: Mutex::default(),
             outstanding: Mutex::default(),
             _live: Live::new("NVSHMEM initialization"),
-        }));
+        });
+        world.duplicate_predefined_teams()?;
+        *lock(&WORLD) = Some(world);
         STATUS.store(status, Ordering::SeqCst);
         Ok(())
     })

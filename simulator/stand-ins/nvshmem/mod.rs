@@ -3,6 +3,7 @@
 mod collective;
 mod heap;
 mod init;
+mod multicast;
 mod rma;
 mod signal;
 mod team;
@@ -29,6 +30,8 @@ struct World {
     context: Context,
     all: Arc<team::Team>,
     teams: Mutex<BTreeMap<team::Id, Arc<team::Team>>>,
+    /// The duplicates of each team that has some.
+    slots: Mutex<multicast::Slots>,
     heap: Mutex<BTreeMap<Address, heap::Block>>,
     /// The start and length of each registered buffer.
     registered: Mutex<BTreeMap<Address, usize>>,
@@ -59,7 +62,7 @@ impl World {
 
     /// Whether only a network reaches the PE.
     fn is_remote(&self, pe: usize) -> bool {
-        SETTINGS.nvshmem_mode == NvshmemMode::Remote && pe != self.all.host.rank
+        machine(pe) != machine(self.all.host.rank)
     }
 
     fn require_own_gpu(&self) -> Result {
@@ -71,6 +74,32 @@ impl World {
         Ok(())
     }
 }
+
+/// The number of the machine that a PE runs on.
+fn machine(pe: usize) -> usize {
+    match SETTINGS.nvshmem_mode {
+        NvshmemMode::Remote => pe,
+        NvshmemMode::Cyclic => pe % 2,
+        _ => 0,
+    }
+}
+
+/// Exports `$function` from release `$since` on. For an older one the dynamic loader, which asks an
+/// indirect function for the address, finds none. A module can have one of these.
+macro_rules! export_since {
+    ($since:expr, $name:expr, $function:path) => {
+        #[unsafe(export_name = $name)]
+        extern "C" fn resolve() -> *const () {
+            let (major, minor) = $since;
+            match $crate::settings::SETTINGS.nvshmem >= $crate::settings::Version(major, minor, 0) {
+                true => $function as *const (),
+                false => std::ptr::null(),
+            }
+        }
+        std::arch::global_asm!(concat!(".type ", $name, ", %gnu_indirect_function"));
+    };
+}
+use export_since;
 
 fn exit() -> ! {
     os::_exit(255)

@@ -86,7 +86,7 @@ impl World {
     }
 }
 
-fn transfer_task(
+pub fn transfer_task(
     name: &'static str,
     world: Arc<World>,
     transfer: Transfer,

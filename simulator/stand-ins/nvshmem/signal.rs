@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::rma::{Direction, Transfer};
+use super::rma::{Direction, Transfer, transfer_task};
 use super::{INVALID_VALUE, NOT_SUPPORTED, World, fatal};
 use crate::cuda::stream::Handle;
 use crate::doorbell;
@@ -66,9 +66,10 @@ extern "C" fn nvshmemx_signal_op_on_stream(
     });
 }
 
-/// The target may wait for the signal with no quiet at the source, so neither form is put off.
+/// The target may wait for the signal with no quiet at the source, so neither form is put off. But
+/// over a network, the non-blocking one has no fence between the data and the signal.
 macro_rules! put_with_signal {
-    ($($name:ident)*) => {$(
+    ($($name:ident $has_fence:literal)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(
             target: Address, source: Address, len: usize,
@@ -77,13 +78,18 @@ macro_rules! put_with_signal {
             let name = stringify!($name);
             fatal(name, |world| {
                 let put = Transfer::new(&world, Direction::Put, target, source, len, pe)?;
+                if !$has_fence && world.is_remote(pe as usize) {
+                    let task = signal(name, &world, Transfer::default(), address, value, operator, pe)?;
+                    world.submit(stream, task)?;
+                    return world.submit(stream, transfer_task(name, world.clone(), put, false));
+                }
                 world.submit(stream, signal(name, &world, put, address, value, operator, pe)?)
             });
         }
     )*};
 }
 
-put_with_signal!(nvshmemx_putmem_signal_on_stream nvshmemx_putmem_signal_nbi_on_stream);
+put_with_signal!(nvshmemx_putmem_signal_on_stream true nvshmemx_putmem_signal_nbi_on_stream false);
 
 /// What the elements are compared with.
 #[derive(Clone, Copy)]

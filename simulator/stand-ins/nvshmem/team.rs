@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long};
 use std::sync::Arc;
 
-use super::{INVALID_VALUE, World, fatal, world};
+use super::{INVALID_VALUE, World, fatal, machine, world};
 use crate::ffi::{self, Failure, Out, Result, Status, ensure, lock, new_handle};
 use crate::mail::{Peers, Topic};
-use crate::settings::{NvshmemMode, SETTINGS};
 use crate::task;
 
 pub type Id = c_int;
@@ -37,23 +36,20 @@ impl Team {
 
     /// The world, then the PEs that share memory, share a machine, and share a local number.
     pub fn predefined(all: &Arc<Self>) -> BTreeMap<Id, Arc<Self>> {
-        let remote = SETTINGS.nvshmem_mode == NvshmemMode::Remote;
-        let part = |id: Id, whole| {
-            let (rank, members) = if whole {
-                (all.host.rank, all.members.clone())
-            } else {
-                (0, vec![all.host.rank])
-            };
-            (
-                id,
-                Arc::new(Self::new(all.host.topic.and(id), rank, members)),
-            )
+        let (me, everyone) = (all.host.rank, all.members.iter().copied());
+        let node = Vec::from_iter(everyone.clone().filter(|&pe| machine(pe) == machine(me)));
+        let local = node.partition_point(|&pe| pe < me);
+        // Like the real library, this takes the PEs of each machine to be consecutive.
+        let across = everyone.skip(local).step_by(node.len()).collect();
+        let part = |id: Id, rank, members: Vec<usize>| {
+            let topic = all.host.topic.and((id, &members));
+            (id, Arc::new(Self::new(topic, rank, members)))
         };
         [
             (WORLD, all.clone()),
-            part(1, !remote),
-            part(2, !remote),
-            part(3, remote),
+            part(1, local, node.clone()),
+            part(3, me / node.len(), across),
+            part(2, local, node),
         ]
         .into()
     }
@@ -181,6 +177,7 @@ extern "C" fn nvshmem_team_split_strided(
             id,
             Arc::new(Team::new(parent.host.topic.and(name), rank, members)),
         );
+        world.add_team(id)?;
         out.set(id)
     })
 }
@@ -196,6 +193,7 @@ extern "C" fn nvshmem_team_destroy(id: Id) {
             );
             world.team(id)?;
             lock(&world.teams).remove(&id);
+            world.remove_team(id);
         }
         Ok(())
     });

@@ -58,6 +58,15 @@ fn on_one_rank_of_a_library_that_leaks_and_drops_the_end_of_a_scaled_buffer() {
 }
 
 #[test]
+fn on_an_nvshmem_that_lacks_later_functions() {
+    let run = simulate("-n 3", "GPUCOMM_SIM_NVSHMEM=2.11.0 scenarios nvshmem");
+    let lines = run.printed(&[]).stdout.lines();
+    let skipped = Vec::from_iter(lines.filter(|line| line.contains("loaded 2.11")));
+    let is_later = |line: &&str| ["_half_", "_bfloat16_", "_mc_ptr"].iter().any(|it| line.contains(it));
+    assert!(!skipped.is_empty() && skipped.iter().all(is_later), "{skipped:#?}");
+}
+
+#[test]
 fn with_nvlink_multicast() {
     let chosen = "nvshmem/collective nvshmem/reduce nvshmem/team";
     passes(

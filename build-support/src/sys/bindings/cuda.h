@@ -15,6 +15,7 @@
 #define __host__
 /* bindgen skips hidden functions, which leaves out those that only kernels can call. */
 #define __device__ __attribute__((visibility("hidden")))
+#define __global__ __device__
 #define __constant__
 #define __forceinline__ inline
 /* Only device functions use this. */

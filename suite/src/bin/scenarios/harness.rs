@@ -149,6 +149,12 @@ impl Suite {
 
     fn count(&mut self, name: &str, result: Result<()>) {
         let rank = self.job.rank();
+        let result = result.or_else(|error| match error.downcast_ref() {
+            Some(nvshmem::Error::Library(missing @ gpucomm_locate::Error::Unsupported { .. })) => {
+                skip(missing)
+            }
+            _ => Err(error),
+        });
         let failure = result.as_ref().err().filter(|error| !error.is::<Skipped>());
         if let Some(error) = failure {
             eprintln!("FAILED {name} on rank {rank}: {error:#}");

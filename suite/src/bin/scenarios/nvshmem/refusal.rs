@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use nvshmem::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-use nvshmem::{Compare, Error, Shared, SignalOp, Strides, Sum, Symmetric, World};
+use nvshmem::{Compare, Error, SignalOp, Strides, Sum, Symmetric, World};
 
 use super::Fixture;
 use crate::harness::{Suite, expect_error, require, while_captured};
@@ -133,7 +133,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     scenario("a buffer that cannot be registered", &|_, _| {
         let slice = stream.alloc_zeros::<u8>(64)?;
         expect_error(world.register(&slice), "Shared::new")?;
-        let shared = Shared::new(slice);
+        let shared = gdrcopy::alloc::<u8>(64, stream)?;
         let _registration = world.register(&shared.slice(8..)?)?;
         expect_error(world.register(&shared), "is registered")
     });

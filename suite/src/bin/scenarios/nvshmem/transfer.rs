@@ -1,7 +1,7 @@
 //! Put and get in all their forms.
 
 use anyhow::Result;
-use nvshmem::{Shared, Strides, Symmetric};
+use nvshmem::{Strides, Symmetric};
 
 use super::Fixture;
 use super::sample::{Sample, data};
@@ -62,8 +62,8 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     for len in SIZES {
         suite.scenario(format_args!("transfer/registered/{len}"), || {
             let target = f.target::<f32>(len)?;
-            let mut local =
-                Shared::new(stream.clone_htod(&data::<f32>(f.me, 0..len + 1))?).slice(..len)?;
+            let mut local = gdrcopy::alloc::<f32>(len + 1, stream)?.slice(..len)?;
+            stream.memcpy_htod(&data::<f32>(f.me, 0..len), &mut local)?;
             drop(world.register(&local)?);
             let _again = world.register(&local)?;
             let _needless = world.register(&target.buffer)?;

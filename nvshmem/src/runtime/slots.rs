@@ -1,0 +1,114 @@
+//! Counts the slots of NVSHMEM's table of teams. NVSHMEM ends the process when it finds none free.
+//!
+//! A team takes the lowest slot that is free on all its members. With multicast, each block of a
+//! large reduction but the first needs a duplicate of the team.
+
+use std::collections::BTreeMap;
+
+use nvshmem_sys::nvshmem_team_t;
+
+use super::{Runtime, TeamState, team_state};
+use crate::{Error, Result, Version};
+
+/// A split team takes one slot itself, and up to two for internal subteams.
+pub(super) const TEAM_SLOTS: u64 = 3;
+
+/// Slots by the handle of the team that took them. Teams that have the same handle have no member
+/// in common, and share their slots too, unless they took them at different times. The key of those
+/// also has their first member.
+pub(crate) type Ledger = BTreeMap<(nvshmem_team_t, Option<usize>), u64>;
+
+impl Runtime {
+    /// From 3.5, duplicates come and go with their team. Earlier releases make them in its first
+    /// large reduction.
+    fn duplicates_at_once(&self) -> bool {
+        self.library.version() >= Version::new(3, 5, 0)
+    }
+
+    fn has_multicast(&self) -> bool {
+        self.predefined.iter().any(|team| team.has_multicast)
+    }
+
+    /// The slots for the duplicates of a team of this PE. Within a host they have no subteams.
+    fn duplicate_slots(&self, members: &[usize]) -> u64 {
+        let node = &self.predefined[team_state::NODE as usize].members;
+        let is_on_one_host = members.iter().all(|pe| node.contains(pe));
+        (self.limits.multicast_blocks - 1) * if is_on_one_host { 1 } else { TEAM_SLOTS }
+    }
+
+    /// The slots that a split takes for a team of this PE.
+    fn split_slots(&self, members: &[usize]) -> u64 {
+        let is_duplicated = self.duplicates_at_once()
+            && self.has_multicast()
+            && members.len() > 1
+            && members.iter().all(|&pe| self.is_mapped[pe]);
+        TEAM_SLOTS + u64::from(is_duplicated) * self.duplicate_slots(members)
+    }
+
+    /// How many slots are free on all members of `team`, and the most that one of them `needs`.
+    fn count_slots(&self, team: &TeamState, needs: u64) -> Result<(Option<u64>, u64)> {
+        let mut mine = self.duplicates.lock().clone();
+        for team in &*self.split_teams.lock() {
+            mine.insert((team.handle, None), self.split_slots(&team.members));
+        }
+        for team in &self.predefined {
+            if team.has_multicast && self.duplicates_at_once() {
+                mine.insert((team.handle, None), self.duplicate_slots(&team.members));
+            }
+        }
+        let size = self.limits.team_slots(self.has_multicast());
+        let all = team.agree("counting teams", Ok((size, needs, mine)))?;
+
+        let (mut size, mut needs, mut taken) = (size, needs, Ledger::new());
+        for (their_size, their_needs, theirs) in all {
+            (size, needs) = (size.min(their_size), needs.max(their_needs));
+            for (key, slots) in theirs {
+                let known = taken.entry(key).or_default();
+                *known = slots.max(*known);
+            }
+        }
+        Ok((size.checked_sub(taken.values().sum()), needs))
+    }
+
+    /// Fails on all members of `parent` unless there is room for a team on each axis of a split.
+    /// `teams` has the members of this PE's, which are none if it is left out.
+    pub fn check_room(&self, parent: &TeamState, teams: &[Vec<usize>]) -> Result<()> {
+        let needs = teams.iter().map(|team| self.split_slots(team)).sum();
+        let (free, needs) = self.count_slots(parent, needs)?;
+        let free = free.unwrap_or(0);
+        if free >= needs {
+            return Ok(());
+        }
+        let slots = needs.div_ceil(teams.len() as u64);
+        let limit = self.split_teams.lock().len() + (free / slots) as usize;
+        Err(Error::TooManyTeams { limit, slots })
+    }
+
+    /// Whether a multicast team has duplicates, or room for them. The first call is collective.
+    pub fn admit_duplicates(&self, team: &TeamState) -> Result<bool> {
+        if self.duplicates_at_once() {
+            return Ok(true);
+        }
+        let _order = team.order.lock();
+        if let Some(&has_duplicates) = team.has_duplicates.get() {
+            return Ok(has_duplicates);
+        }
+        // They are entered first, so that another thread does not count on the same slots.
+        let key = (team.handle, Some(team.members[0]));
+        let slots = self.duplicate_slots(&team.members);
+        *self.duplicates.lock().entry(key).or_default() += slots;
+        let fits = self.count_slots(team, 0)?.0.is_some();
+        if fits {
+            // NVSHMEM makes them as it makes any team, while it waits for the whole GPU.
+            self.in_step(|| self.drain_all(team))?;
+        } else {
+            *self.duplicates.lock().entry(key).or_default() -= slots;
+            tracing::warn!(
+                slots,
+                "NVSHMEM_MAX_TEAMS leaves no room for this team's duplicates, so its large \
+                 reductions are made in small pieces"
+            );
+        }
+        Ok(*team.has_duplicates.get_or_init(|| fits))
+    }
+}
