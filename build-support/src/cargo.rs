@@ -11,6 +11,7 @@ use gpucomm_locate::{ALLOW_INCOMPATIBLE, Component, Search, Version};
 /// it differs between a shell and an editor, which would then undo each other's builds.
 const SEARCH_VARIABLES: &[&str] = &[
     ALLOW_INCOMPATIBLE,
+    "CMAKE_PREFIX_PATH",
     "CONDA_PREFIX",
     "CUDA_HOME",
     "CUDA_PATH",
@@ -28,6 +29,7 @@ pub fn search(component: Component) -> Search {
     let own = ["HOME", "INCLUDE_DIR", "LIB_DIR"].map(|suffix| component.variable(suffix));
     own.iter()
         .map(String::as_str)
+        .chain(component.foreign_variables())
         .chain(SEARCH_VARIABLES.iter().copied())
         .for_each(watch_variable);
 

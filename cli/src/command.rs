@@ -36,7 +36,11 @@ enum Command {
 /// wrong usage or unreadable input.
 pub fn main() -> ExitCode {
     gpucomm_locate::Loader::ignore_build();
-    let result: anyhow::Result<ExitCode> = match Cli::parse().command {
+    let command = Cli::parse().command;
+    if matches!(command, Command::Find(_) | Command::Doctor(_)) {
+        crate::find::offer_pkg_config();
+    }
+    let result: anyhow::Result<ExitCode> = match command {
         Command::Find(args) => crate::find::run(args),
         Command::Compat(args) => crate::compat::run(args),
         Command::Install(args) => crate::install::run(args),
@@ -58,7 +62,7 @@ pub fn bench_main() -> ExitCode {
 
 fn exit_code(result: anyhow::Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
-        eprintln!("gpucomm: {error:#}");
+        crate::terminal::say(format_args!("gpucomm: {error:#}"));
         ExitCode::from(2)
     })
 }

@@ -4,13 +4,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
-use gpucomm_locate::{Combination, Component, Driver, Error, Finding, Status, Version};
+use anyhow::{Context, Result, bail, ensure};
+use gpucomm_locate::{Combination, Component, Driver, Finding, Status, Version};
 use serde_json::json;
 
 /// Judge a combination of versions against the compatibility matrix
 ///
-/// Versions may be typed as packages give them: 2.6, v2.6.0, 2.18.3-1, 2.28.9+cuda13.0.
+/// Versions may be typed as packages give them: 2.6, v2.6.0, 2.18.3-1, 2.28.9+cuda13.0. The
+/// numbers in logs do too: 22809 for NCCL 2.28.9, and 12080 for CUDA 12.8.
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("question").required(true).multiple(true)))]
 pub(crate) struct Args {
@@ -24,7 +25,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "V", group = "question")]
     gdrcopy: Option<Build>,
     /// The CUDA release that the libraries are built with
-    #[arg(long, value_name = "V", group = "question")]
+    #[arg(long, value_name = "V", group = "question", value_parser = cuda)]
     cuda: Option<Version>,
     /// The driver's release (535.104.05), or the CUDA release that nvidia-smi shows for it (12.2)
     #[arg(long, value_name = "V", group = "question", value_parser = driver)]
@@ -48,27 +49,42 @@ pub(crate) struct Build {
 }
 
 impl FromStr for Build {
-    type Err = Error;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self> {
         let cuda = text
             .split_once("cuda")
-            .map(|(_, cuda)| cuda.parse())
+            .map(|(_, release)| cuda(release))
             .transpose()?;
-        Ok(Self {
-            version: text.parse()?,
-            cuda,
-        })
+        let version = decode(text, Version::from_nccl_code)?;
+        ensure!(version.major < 10, "write it like 2.28.9");
+        Ok(Self { version, cuda })
     }
 }
 
-fn driver(text: &str) -> Result<Driver, Error> {
-    let version: Version = text.strip_prefix(['r', 'R']).unwrap_or(text).parse()?;
-    Ok(if version.major < 100 {
-        Driver::Cuda(version)
-    } else {
-        Driver::Release(version)
+/// A release, or the single number that a log prints for it.
+fn decode(text: &str, from_code: fn(u32) -> Version) -> Result<Version> {
+    let version: Version = text.parse()?;
+    Ok(match (version.major, version.minor, version.patch) {
+        (code @ 1000..100_000, 0, 0) => from_code(code),
+        _ => version,
     })
+}
+
+pub(crate) fn cuda(text: &str) -> Result<Version> {
+    let version = decode(text, Version::from_cuda_code)?;
+    ensure!(version.major < 100, "write it like 12.8");
+    Ok(version)
+}
+
+fn driver(text: &str) -> Result<Driver> {
+    let text = text.strip_prefix(['r', 'R']).unwrap_or(text);
+    let version = decode(text, Version::from_cuda_code)?;
+    match version.major {
+        ..100 => Ok(Driver::Cuda(version)),
+        100..1000 => Ok(Driver::Release(version)),
+        _ => bail!("write it like 535.104.05, or 12.2"),
+    }
 }
 
 fn gpu(text: &str) -> Result<Version> {

@@ -154,3 +154,13 @@ fn install_json(install: Option<&Install>) -> Value {
         "warnings": install.map(warnings).unwrap_or_default(),
     })
 }
+
+/// Lets a search use the system's `pkg-config` where `PATH` is bare, as under cron or `env -i`.
+pub(crate) fn offer_pkg_config() {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let is_on_path = std::env::split_paths(&path).any(|dir| dir.join("pkg-config").is_file());
+    if !is_on_path && std::env::var_os("PKG_CONFIG").is_none() {
+        let system = [("PKG_CONFIG".into(), "/usr/bin/pkg-config".into())];
+        gpucomm_bootstrap::backend::extend_environment(&system.into());
+    }
+}

@@ -1,11 +1,11 @@
 //! `gpucomm job`: what the launcher's variables say.
 
-use std::{io::Write, process::ExitCode};
+use std::process::ExitCode;
 
 use gpucomm_bootstrap::Placement;
 use serde_json::json;
 
-/// Show the launcher and the rank that this process would get. Connects to nothing.
+/// Show the launcher and the rank that this process would get. Connects to no other rank.
 #[derive(clap::Args)]
 #[command(after_help = "Start it as you start your program, as in `mpirun -np 2 gpucomm job`.")]
 pub struct Args {
@@ -43,7 +43,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         )
     };
     // One write for each rank, so that the lines of a launch do not interleave.
-    std::io::stdout().write_all(format!("{line}\n").as_bytes())?;
+    crate::terminal::print(&format!("{line}\n"))?;
     Ok(ExitCode::SUCCESS)
 }
 

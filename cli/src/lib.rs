@@ -1,5 +1,8 @@
 //! Runs, checks and measures multi-GPU jobs.
 
+// These panic when the reader has gone; `terminal` does not.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod bench;
 mod command;
 mod compat;

@@ -11,6 +11,6 @@ pub(crate) fn of(passed: bool) -> ExitCode {
 
 /// Prints what went wrong in a command that was used correctly.
 pub(crate) fn failure(error: impl std::fmt::Display) -> ExitCode {
-    eprintln!("gpucomm: {error:#}");
+    crate::terminal::say(format_args!("gpucomm: {error:#}"));
     ExitCode::FAILURE
 }

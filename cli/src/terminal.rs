@@ -1,5 +1,6 @@
 //! Output for people: colour only on a terminal and never under `NO_COLOR`.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anstyle::{AnsiColor, Style};
@@ -17,6 +18,16 @@ pub(crate) fn print(text: &str) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
+}
+
+/// Prints a line to standard error, where a failure cannot be reported.
+pub(crate) fn say(line: impl Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// A name as one word of a command that people paste into a shell.
+pub(crate) fn quoted(name: impl Display) -> String {
+    shell_words::quote(&name.to_string()).into_owned()
 }
 
 /// Text from a file, with everything replaced that could steer a terminal or break XML.

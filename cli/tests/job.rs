@@ -46,3 +46,25 @@ fn a_malformed_variable_is_named_with_status_2() {
     assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
     assert!(String::from_utf8_lossy(&output.stderr).contains("RANK: \"two\""));
 }
+
+#[test]
+fn no_command_panics_when_its_reader_has_gone() {
+    for line in [
+        "job",
+        "compat --table",
+        "bench all-reduce --json",
+        "find no-such-library",
+        "install gdrcopy",
+    ] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_gpucomm"));
+        command
+            .args(line.split(' '))
+            .stderr(closed.try_clone().unwrap())
+            .stdout(closed);
+        assert!(
+            matches!(command.status().unwrap().code(), Some(0..=2)),
+            "{line}"
+        );
+    }
+}

@@ -46,6 +46,26 @@ impl Component {
         format!("{}_{suffix}", self.id().to_ascii_uppercase())
     }
 
+    /// The variables in which other tools and environment modules name an install.
+    #[doc(hidden)]
+    pub const fn foreign_variables(self) -> [&'static str; 4] {
+        match self {
+            Self::Nccl => ["NCCL_ROOT", "NCCL_DIR", "NCCL_PREFIX", "EBROOTNCCL"],
+            Self::Nvshmem => [
+                "NVSHMEM_ROOT",
+                "NVSHMEM_DIR",
+                "NVSHMEM_PREFIX",
+                "EBROOTNVSHMEM",
+            ],
+            Self::Gdrcopy => [
+                "GDRCOPY_ROOT",
+                "GDRCOPY_DIR",
+                "GDRCOPY_PREFIX",
+                "EBROOTGDRCOPY",
+            ],
+        }
+    }
+
     /// The PyPI package that is built for a major version of CUDA. GDRCopy has none.
     #[doc(hidden)]
     pub fn wheel(self, cuda: u32) -> Option<String> {

@@ -118,8 +118,7 @@ fn ask_version(component: Component, library: &Library) -> Option<Version> {
                 library
                     .get::<unsafe extern "C" fn(Out) -> c_int>(c"ncclGetVersion")
                     .ok()?(&mut a);
-                let scale = if a < 10000 { 1000 } else { 10000 };
-                (a, b, c) = (a / scale, a % scale / 100, a % 100);
+                return (a > 0).then(|| Version::from_nccl_code(a.unsigned_abs()));
             }
             Component::Nvshmem => {
                 let name = c"nvshmemx_vendor_get_version_info";

@@ -36,15 +36,52 @@ pub fn parse_size(text: &str) -> Option<u64> {
 
 /// Whether a list of interfaces or NICs, such as `NCCL_SOCKET_IFNAME`, selects `name`.
 ///
-/// The entries are prefixes, each with an optional `:port`. A leading `^` excludes them, and a
-/// leading `=` makes them exact. A list with no entry matches every name.
+/// The entries are prefixes. A leading `^` excludes them, and a `=` at the start or after that makes
+/// them exact. A list with no entry matches every name.
 pub fn selects(filter: &str, name: &str) -> bool {
-    let list = filter.trim_start_matches(['^', '=']);
-    let flags = &filter[..filter.len() - list.len()];
-    let entries = list.split(',').filter_map(|entry| entry.split(':').next());
-    let mut entries = entries.filter(|entry| !entry.is_empty());
-    let matches = |entry| name == entry || !flags.contains('=') && name.starts_with(entry);
-    (list.is_empty() || entries.any(matches)) != flags.contains('^')
+    Filter::new(filter).selects(name, None)
+}
+
+/// A list of interfaces or NICs, as NCCL and NVSHMEM read it.
+#[derive(Debug)]
+pub struct Filter<'a> {
+    excludes: bool,
+    is_exact: bool,
+    list: &'a str,
+}
+
+impl<'a> Filter<'a> {
+    /// Reads a value such as `^=mlx5_0:1,mlx5_3`.
+    pub fn new(text: &'a str) -> Self {
+        let included = text.strip_prefix('^');
+        let exact = included.unwrap_or(text).strip_prefix('=');
+        Self {
+            excludes: included.is_some(),
+            is_exact: exact.is_some(),
+            list: exact.or(included).unwrap_or(text),
+        }
+    }
+
+    /// Each is a name, with an optional `:port`.
+    pub fn entries(&self) -> impl Iterator<Item = &'a str> {
+        let entries = self.list.split(',');
+        entries.filter(|entry| !entry.is_empty() && !entry.starts_with(':'))
+    }
+
+    /// Whether an entry means that device, and that port if both give one.
+    pub fn matches(&self, entry: &str, name: &str, port: Option<&str>) -> bool {
+        let mut parts = entry.split(':');
+        let start = parts.next().unwrap_or_default();
+        let ports = parts.next().filter(|it| !["", "-1"].contains(it)).zip(port);
+        (name == start || !self.is_exact && name.starts_with(start))
+            && ports.is_none_or(|(wanted, port)| wanted.trim() == port)
+    }
+
+    /// Whether the device is used.
+    pub fn selects(&self, name: &str, port: Option<&str>) -> bool {
+        let is_empty = self.entries().next().is_none();
+        (is_empty || self.entries().any(|it| self.matches(it, name, port))) != self.excludes
+    }
 }
 
 /// Follows the links in `path` as if `root` were `/`, so that none leads out of it.

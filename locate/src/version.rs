@@ -42,6 +42,13 @@ impl Version {
         Self::new(code / 1000, code % 1000 / 10, 0)
     }
 
+    /// Decodes NCCL's integer form, in which 22809 is 2.28.9 and 2804 is 2.8.4.
+    #[doc(hidden)]
+    pub const fn from_nccl_code(code: u32) -> Self {
+        let scale = if code < 10000 { 1000 } else { 10000 };
+        Self::new(code / scale, code % scale / 100, code % 100)
+    }
+
     /// The first release with the same major and minor number.
     pub(crate) const fn series(self) -> Self {
         Self::new(self.major, self.minor, 0)

@@ -10,8 +10,17 @@
 
 // The inline functions end the process when they fail. Here they throw, to return an error.
 #define exit(status) gpucomm_throw(status)
+// The device headers of 2.9 to 2.11 have errors in unused templates, which newer compilers reject.
+#if __has_include(<nvshmem_api.h>)
+#include <nvshmem_api.h>
+#include <nvshmemx_api.h>
+#elif __has_include(<common/nvshmem_version.h>)
+#include <host/nvshmem_api.h>
+#include <host/nvshmemx_api.h>
+#else
 #include <nvshmem.h>
 #include <nvshmemx.h>
+#endif
 #undef exit
 
 // `attr` has the layout of release 3. Release 2 has another, and needs only the communicator.

@@ -12,7 +12,7 @@ pub use gpu_channel::GpuChannel;
 pub use teardown::{LateWait, Waited, wait_in_drop};
 pub use wait::{Guard, Launching};
 
-use crate::{Result, environment::Environment};
+use crate::{Error, Result, environment::Environment, launch, process};
 pub use crate::{
     device::require_driver,
     fingerprint::fingerprint,
@@ -25,4 +25,17 @@ pub use crate::{
 /// The timeout that `GPUCOMM_TIMEOUT` sets, or the default.
 pub fn default_timeout() -> Result<Duration> {
     Environment::current().timeout()
+}
+
+/// The errors that a job would get from the `GPUCOMM_*` variables of this process.
+pub fn check_settings() -> Vec<Error> {
+    let env = Environment::current();
+    let outcomes = [
+        env.timeout().err(),
+        env.seconds("GPUCOMM_GRACE").err(),
+        env.checked().err(),
+        process::listed_effects(&env).err(),
+    ];
+    let all = outcomes.into_iter().chain(launch::check_settings(&env));
+    all.flatten().collect()
 }

@@ -36,6 +36,24 @@ fn environment(process: &Path) -> Option<Environment> {
     Some(entries.collect())
 }
 
+/// The command lines of the ancestors that `launcher` has given the same variables.
+pub(super) fn commands_within(
+    launcher: Launcher,
+    env: &Environment,
+) -> impl Iterator<Item = Vec<String>> {
+    let within = processes().take_while(move |folder| {
+        environment(folder).is_some_and(|other| agree(launcher.marks(), &other, env))
+    });
+    within.filter_map(|folder| {
+        let line = fs::read_to_string(folder.join("cmdline")).ok()?;
+        Some(line.split_terminator('\0').map(Into::into).collect())
+    })
+}
+
+fn agree(names: &[&str], a: &Environment, b: &Environment) -> bool {
+    names.iter().all(|name| a.get(name) == b.get(name))
+}
+
 /// Fails if a process above this one has the same variables, and is in the job that they describe.
 pub(super) fn refuse_heir(env: &Environment, placement: &Placement) -> Result<()> {
     let marks = placement.launcher.marks();
@@ -48,9 +66,7 @@ pub(super) fn refuse_heir(env: &Environment, placement: &Placement) -> Result<()
         "MASTER_ADDR",
         "MASTER_PORT",
     ];
-    let is_alike = |other: Environment| {
-        (marks.iter().chain(&meeting)).all(|name| other.get(name) == env.get(name))
-    };
+    let is_alike = |other| agree(marks, &other, env) && agree(&meeting, &other, env);
     let mut alike = processes().take_while(|folder| environment(folder).is_some_and(is_alike));
     let Some(holder) = alike.find(|folder| RankMark::is_held_by(folder)) else {
         return Ok(());
@@ -79,12 +95,7 @@ pub(super) fn innermost(
     while candidates.len() > 1
         && let Some(ancestor) = ancestors.next()
     {
-        let inherited = |launcher: &Launcher| {
-            launcher
-                .marks()
-                .iter()
-                .all(|name| ancestor.get(name) == own.get(name))
-        };
+        let inherited = |launcher: &Launcher| agree(launcher.marks(), &ancestor, own);
         if !candidates.iter().all(inherited) {
             candidates.retain(|launcher| !inherited(launcher));
             break;

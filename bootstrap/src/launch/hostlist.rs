@@ -31,6 +31,28 @@ pub(super) fn first_host(list: &str) -> Result<String, &'static str> {
     }
 }
 
+/// How many hosts a valid list has.
+pub(super) fn count_hosts(list: &str) -> usize {
+    let width = |range: &str| match range.split_once('-') {
+        Some((low, high)) => number(high).unwrap_or(0).abs_diff(number(low).unwrap_or(0)),
+        None => 0,
+    };
+    let (mut earlier, mut current) = (0usize, 1usize);
+    // The pieces lie outside and inside brackets in turn.
+    for (index, piece) in list.split(['[', ']']).enumerate() {
+        if index % 2 == 1 {
+            let widths = piece.split(',').map(|range| width(range).saturating_add(1));
+            current = current.saturating_mul(widths.fold(0, usize::saturating_add));
+        } else if let commas @ 1.. = piece.matches(',').count() {
+            (earlier, current) = (
+                earlier.saturating_add(current).saturating_add(commas - 1),
+                1,
+            );
+        }
+    }
+    earlier.saturating_add(current)
+}
+
 /// The first number of `001,003-009`, with its zeros.
 fn first_of_ranges(ranges: &str) -> Result<&str, &'static str> {
     for range in ranges.split(',') {
@@ -87,6 +109,18 @@ mod tests {
             ("rack[3-4]n[07,09].ib", "rack3n07.ib"),
         ] {
             assert_eq!(first_host(list).unwrap(), first);
+        }
+    }
+
+    #[test]
+    fn hosts_are_counted() {
+        for (list, count) in [
+            ("a", 1),
+            ("a,b,c", 3),
+            ("a,n[01-04,9],b", 7),
+            ("r[3-4]n[7,9]", 4),
+        ] {
+            assert_eq!(count_hosts(list), count, "{list}");
         }
     }
 

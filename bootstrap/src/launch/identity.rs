@@ -32,6 +32,8 @@ impl Identity {
             Launcher::OpenMpi => env
                 .get("OMPI_MCA_orte_hnp_uri")
                 .or(env.get("PMIX_NAMESPACE")),
+            Launcher::Pals => env.get("PALS_APID"),
+            Launcher::Pmix => env.get("PMIX_NAMESPACE"),
             _ => None,
         };
         if let Some(name) = own_name {

@@ -30,6 +30,20 @@ pub(crate) struct Overrides {
     pub token: Option<String>,
 }
 
+/// What is wrong with each variable that steers the meeting. No message repeats a host or a secret.
+pub(crate) fn check_settings(env: &Environment) -> [Option<Error>; 5] {
+    let long = |name| identity::bounded(name, env.get(name)?.into()).err();
+    let root = env.get("GPUCOMM_ROOT");
+    let is_bad = |root| Endpoint::parse("GPUCOMM_ROOT", root, None).is_err();
+    [
+        long("GPUCOMM_TOKEN"),
+        long("GPUCOMM_LAUNCH_ID"),
+        (env.get("GPUCOMM_LAUNCHER")).and_then(|name| Launcher::named(name).err()),
+        (env.get("GPUCOMM_SOCKET_IFNAME")).and_then(|it| net::reachable_addresses(Some(it)).err()),
+        (root.is_some_and(is_bad)).then(|| Error::setting("GPUCOMM_ROOT", "is not HOST:PORT")),
+    ]
+}
+
 /// Brings the ranks together in the way that suits their launcher.
 pub(crate) fn meet(
     env: &Environment,
@@ -120,6 +134,11 @@ pub(crate) fn meet(
             }
             meet_at(Fixed::slurm(placement, &identity.name)?)
         }
+        Launcher::Pals if !env.has("PMIX_RANK") => Err(Error::setting(
+            "PALS_RANKID",
+            "the ranks meet through PMIx; use `mpiexec --pmi=pmix`, or set GPUCOMM_ROOT=HOST:PORT",
+        )),
+        Launcher::Pals | Launcher::Pmix => through(&Pmix::load()?, None),
         Launcher::None => Err(Error::setting(
             "root",
             "a job of several ranks needs the address of rank 0, in code or in GPUCOMM_ROOT",

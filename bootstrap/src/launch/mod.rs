@@ -18,7 +18,7 @@ mod store;
 mod tests;
 mod torch_store;
 
-pub(crate) use join::{Overrides, meet};
+pub(crate) use join::{Overrides, check_settings, meet};
 pub use launcher::Launcher;
 pub use local::LocalLaunch;
 pub(crate) use local::record_survivors;

@@ -1,4 +1,4 @@
-//! A client of PMIx, which Open MPI and `srun --mpi=pmix` serve.
+//! A client of PMIx, which Open MPI, `srun --mpi=pmix` and other launchers serve.
 //!
 //! PMIx has no stable wire protocol, so this opens `libpmix` at run time. It uses five functions
 //! and two structs that are the same from PMIx 2 on.
@@ -19,19 +19,25 @@ use super::{ancestry, store::Store};
 use crate::{
     Error, Result,
     control::Participant,
+    environment::Environment,
     net::{self, Backoff},
     process,
 };
 
 const SONAME: &str = "libpmix.so.2";
+const WITHOUT_PMIX: &str = ". GPUCOMM_ROOT=HOST:PORT works without it";
 const KEY: &CStr = c"gpucomm.root";
 
 const PMIX_STRING: u16 = 3;
+const PMIX_UINT16: u16 = 13;
+const PMIX_UINT32: u16 = 14;
+const PMIX_RANK_WILDCARD: u32 = u32::MAX - 1;
 const PMIX_GLOBAL: u8 = 3;
 const PMIX_ERR_TIMEOUT: c_int = -24;
 const PMIX_ERR_NOT_FOUND: c_int = -46;
 
 /// `pmix_proc_t`
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Process {
     namespace: [c_char; 256],
@@ -64,7 +70,7 @@ pub(super) struct Pmix {
 
 /// Finalized at exit, since Open MPI reports a client that is not. PMIx counts its users, so
 /// NVSHMEM and MPI can initialize and finalize it in between.
-static USED: OnceLock<Pmix> = OnceLock::new();
+static USED: OnceLock<Result<(Pmix, Process)>> = OnceLock::new();
 
 impl Pmix {
     /// Prefers a copy that is already loaded, then the launcher's own, then the system's.
@@ -97,19 +103,72 @@ impl Pmix {
         })
     }
 
-    fn converse(self, text: Option<String>, deadline: Instant) -> Result<Option<String>> {
-        let mut own = Process {
-            namespace: [0; 256],
-            rank: 0,
+    /// The job's size, this process's number on its host, and the number of ranks there.
+    pub fn sizes(env: &Environment) -> Result<(usize, Option<usize>, Option<usize>)> {
+        let ask = || {
+            let pmix = Self::load()?;
+            let own = pmix.start()?;
+            let job = Process {
+                rank: PMIX_RANK_WILDCARD,
+                ..own
+            };
+            let size = pmix.number(&job, c"pmix.job.size");
+            Ok((
+                size.ok_or_else(|| failed("the launcher gives no size".into()))?,
+                pmix.number(&own, c"pmix.lrank"),
+                pmix.number(&job, c"pmix.local.size"),
+            ))
         };
-        // SAFETY: `own` is writable, and the list of options is empty.
-        check("PMIx_Init", unsafe {
-            (self.init)(&mut own, ptr::null_mut(), 0)
-        })?;
-        USED.get_or_init(|| {
+        let answer = within(Instant::now() + env.timeout()?, ask)?;
+        let answer = answer.unwrap_or_else(|| Err(failed("the launcher does not answer".into())));
+        answer.map_err(|error| {
+            let cause = error.to_string().replace(WITHOUT_PMIX, "");
+            let problem = format!(
+                "is set, but the job's size is not known: {cause}. Set RANK, WORLD_SIZE, \
+                 MASTER_ADDR and MASTER_PORT, or GPUCOMM_LAUNCHER=none for a job of one rank"
+            );
+            Error::setting("PMIX_RANK", problem)
+        })
+    }
+
+    /// Connects to the launcher, once in a process.
+    fn start(self) -> Result<Process> {
+        let started = USED.get_or_init(|| {
+            let mut own = Process {
+                namespace: [0; 256],
+                rank: 0,
+            };
+            // SAFETY: `own` is writable, and the list of options is empty.
+            check("PMIx_Init", unsafe {
+                (self.init)(&mut own, ptr::null_mut(), 0)
+            })?;
             process::at_exit(finalize);
-            self
+            Ok((self, own))
         });
+        started.clone().map(|(_, own)| own)
+    }
+
+    fn number(self, of: &Process, key: &CStr) -> Option<usize> {
+        let mut value = ptr::null_mut();
+        // SAFETY: the arguments are valid, and there are no options. On success the caller owns a
+        // value from `malloc`, whose union begins with the member that its kind names.
+        unsafe {
+            if (self.get)(of, key.as_ptr(), ptr::null(), 0, &mut value) != 0 || value.is_null() {
+                return None;
+            }
+            let union = &raw const (*value).string;
+            let number = match (*value).kind {
+                PMIX_UINT16 => Some(union.cast::<u16>().read().into()),
+                PMIX_UINT32 => Some(union.cast::<u32>().read() as usize),
+                _ => None,
+            };
+            libc::free(value.cast());
+            number
+        }
+    }
+
+    fn converse(self, text: Option<String>, deadline: Instant) -> Result<Option<String>> {
+        let own = self.start()?;
         match text {
             Some(text) => self.post(&text).map(|()| Some(text)),
             None => self.fetch(&Process { rank: 0, ..own }, deadline),
@@ -199,7 +258,7 @@ fn within<T: Send + 'static>(
 }
 
 fn finalize() {
-    if let Some(&pmix) = USED.get() {
+    if let Some(Ok((pmix, _))) = USED.get() {
         // SAFETY: this matches a successful `PMIx_Init`, and the list of options is empty.
         unsafe { (pmix.finalize)(ptr::null(), 0) };
     }
@@ -230,6 +289,6 @@ fn check(call: &str, status: c_int) -> Result<()> {
 fn failed(problem: String) -> Error {
     Error::Launcher {
         channel: "PMIx",
-        problem: format!("{problem}. GPUCOMM_ROOT=HOST:PORT works without it"),
+        problem: problem + WITHOUT_PMIX,
     }
 }

@@ -1,6 +1,6 @@
 //! The variables of `srun`.
 
-use super::hostlist;
+use super::{ancestry, hostlist};
 use crate::{Error, Launcher, Placement, Result, environment::Environment};
 
 /// Step numbers from here on stand for the batch script, the shell of `salloc` and the like.
@@ -17,7 +17,55 @@ pub(super) fn is_task(env: &Environment) -> bool {
         )
 }
 
+/// Whether this process was typed into the shell of `srun --pty`. The step's other tasks have no
+/// terminal, and never run it.
+pub(super) fn is_typed_into_shell(env: &Environment) -> Result<bool> {
+    if !env.has("SLURM_PTY_PORT") || env.get("SLURM_PROCID") != Some("0") {
+        return Ok(false);
+    }
+    let is_shell = |program: &str| {
+        let name = program.rsplit(['/', '-']).next().unwrap_or_default();
+        ["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"].contains(&name)
+    };
+    let is_interactive = |words: Vec<String>| {
+        (words.split_first()).is_some_and(|(program, rest)| {
+            is_shell(program) && rest.iter().all(|word| word.starts_with('-'))
+        })
+    };
+    if ancestry::commands_within(Launcher::Slurm, env).any(is_interactive) {
+        return Ok(true);
+    }
+    // A later step inherits the variables of the shell that starts it.
+    if env.get("SLURM_STEP_ID") == Some("0") && env.get("SLURM_JOB_NAME").is_some_and(is_shell) {
+        let problem = "this is the first task of a shell that `srun --pty` started, and the \
+                       others may never run this program. Set GPUCOMM_LAUNCHER=none for a job of \
+                       one rank, or GPUCOMM_LAUNCHER=slurm if they all do";
+        return Err(Error::setting("SLURM_PTY_PORT", problem));
+    }
+    Ok(false)
+}
+
+/// Each component of a heterogeneous step has its own job id and hosts, so its tasks would look for
+/// rank 0 in another place than the rest.
+fn refuse_heterogeneous(env: &Environment) -> Result<()> {
+    let number = |name| env.number::<usize>(name).ok().flatten();
+    let hosts = env.get("SLURM_STEP_NODELIST").map(hostlist::count_hosts);
+    let differ = |(a, b): (Option<usize>, Option<usize>)| a.zip(b).is_some_and(|(a, b)| a != b);
+    let counts = [
+        (hosts, number("SLURM_STEP_NUM_NODES")),
+        (number("SLURM_STEP_NUM_TASKS"), number("SLURM_NTASKS")),
+    ];
+    if number("SLURM_HET_SIZE") > Some(1) && counts.into_iter().any(differ) {
+        let problem = "a heterogeneous step is not supported. In each task, set RANK to \
+                       $SLURM_PROCID, and set WORLD_SIZE, MASTER_ADDR, MASTER_PORT and \
+                       GPUCOMM_LAUNCH_ID";
+        return Err(Error::setting("SLURM_HET_SIZE", problem));
+    }
+    Ok(())
+}
+
 pub(super) fn placement(env: &Environment) -> Result<Placement> {
+    refuse_heterogeneous(env)?;
     // The step's values beat the job's.
     let first_set =
         |names: &[&'static str]| names.iter().find_map(|&name| Some((name, env.get(name)?)));

@@ -1,6 +1,12 @@
 //! Meeting at an address that rank 0 picks, and posts through the launcher's channel.
 
-use std::{fmt, net::IpAddr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr, TcpStream},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
@@ -43,6 +49,23 @@ impl fmt::Display for RootInfo {
         let addresses: Vec<_> = self.addresses.iter().map(IpAddr::to_string).collect();
         write!(f, "{name}/{token}/{}/{}", self.port, addresses.join(","))
     }
+}
+
+/// Whether a rank 0 waits at any address in what it has posted.
+pub(super) fn is_awaited(posted: &str) -> bool {
+    let Some(root) = RootInfo::parse(posted) else {
+        return false;
+    };
+    let (sender, answers) = mpsc::channel();
+    for ip in root.addresses {
+        let (address, sender) = (SocketAddr::new(ip, root.port), sender.clone());
+        // An address that leads nowhere must not delay the others.
+        let _ = thread::Builder::new().spawn(move || {
+            sender.send(TcpStream::connect_timeout(&address, Duration::from_secs(3)).is_ok())
+        });
+    }
+    drop(sender);
+    answers.iter().any(|is_open| is_open)
 }
 
 /// Passes a text from rank 0, which gives one, to all ranks.

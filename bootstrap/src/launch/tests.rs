@@ -12,6 +12,8 @@ const SRUN: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_NTASKS=6
 const POD: &str = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=[fd00::1]";
 const TORCHRUN: &str = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=alpha \
                         TORCHELASTIC_RUN_ID=none";
+const PALS: &str = "PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PMI_RANK=3 PMI_SIZE=4";
+const ONE_COMPONENT: &str = "SLURM_HET_SIZE=2 SLURM_NTASKS=4 SLURM_STEP_NUM_NODES=2";
 const GPUCOMM: &str = "GPUCOMM_RANK=1 GPUCOMM_SIZE=2";
 
 fn variables(texts: &[&str]) -> Environment {
@@ -39,6 +41,8 @@ fn each_launcher_is_read() {
             Launcher::Slurm,
             Some("node03"),
         ),
+        (&[PALS], Launcher::Pals, None),
+        (&[SRUN, ONE_COMPONENT], Launcher::Slurm, Some("node03")),
         (&[POD], Launcher::Env, Some("fd00::1")),
         (&[TORCHRUN], Launcher::Torchrun, Some("alpha")),
         (
@@ -67,7 +71,9 @@ fn variables_that_start_no_rank_give_a_job_of_one() {
         &[][..],
         &[batch],
         &[batch, "SLURM_STEP_ID=4294967290"],
-        &["WORLD_SIZE=8 RANK="],
+        &[batch, "WORLD_SIZE=8 RANK="],
+        &["WORLD_SIZE=1 LOCAL_RANK=-1"],
+        &["WORLD_SIZE=8 GPUCOMM_LAUNCHER=none"],
     ] {
         let placement = detect(texts).unwrap();
         assert_eq!(
@@ -120,6 +126,15 @@ fn a_bad_variable_is_named() {
         (&[POD, "WORLD_SIZE="], "WORLD_SIZE"),
         (&[POD, "WORLD_SIZE=1000000000000"], "WORLD_SIZE"),
         (&["RANK=0"], "WORLD_SIZE"),
+        (&["WORLD_SIZE=8"], "WORLD_SIZE"),
+        (&["LOCAL_RANK=1"], "LOCAL_RANK"),
+        (&["ALPS_APP_PE=0"], "ALPS_APP_PE"),
+        (&["PALS_RANKID=0"], "PMI_SIZE"),
+        (
+            &[SRUN, ONE_COMPONENT, "SLURM_STEP_NUM_NODES=3"],
+            "SLURM_HET_SIZE",
+        ),
+        (&[SRUN, ONE_COMPONENT, "SLURM_NTASKS=6"], "SLURM_HET_SIZE"),
         (&[SRUN, "SLURM_STEP_NODELIST=n[1-"], "SLURM_STEP_NODELIST"),
         (&[SRUN, "SLURM_NODEID=2"], "SLURM_STEP_TASKS_PER_NODE"),
         (&["GPUCOMM_LAUNCHER=lsf"], "GPUCOMM_LAUNCHER"),

@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{fixed, store::Store};
+use super::{
+    fixed,
+    store::{self, Store},
+};
 use crate::{
     Error, Placement, Result,
     control::Participant,
@@ -23,15 +26,13 @@ enum Query {
     Validate = 0,
     Set = 1,
     Get = 3,
-    Add = 4,
     Wait = 6,
 }
 
 pub(super) struct TorchStore {
     endpoint: Endpoint,
     on_one_host: bool,
-    /// The store outlives a restart of the workers.
-    prefix: String,
+    key: Vec<u8>,
 }
 
 impl TorchStore {
@@ -41,11 +42,10 @@ impl TorchStore {
             return Ok(None);
         }
         let run = env.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
-        let restart = env.get("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
         Ok(Some(Self {
             endpoint: fixed::master_endpoint(env)?,
             on_one_host: placement.is_on_one_host(),
-            prefix: format!("/gpucomm/{run}/{restart}"),
+            key: sized(&format!("/gpucomm/{run}/root")),
         }))
     }
 
@@ -91,31 +91,29 @@ impl TorchStore {
         client.stream.set_nodelay(true)?;
         client.send(Query::Validate, &[&MAGIC.to_ne_bytes()])?;
 
-        // A worker may be a script that runs several programs in turn.
-        let counter = sized(&format!("{}/programs/{}", self.prefix, participant.rank));
-        client.send(Query::Add, &[&counter, &1i64.to_ne_bytes()])?;
-        let key = sized(&format!(
-            "{}/root/{}",
-            self.prefix,
-            i64::from_ne_bytes(client.read()?)
-        ));
-
         if let Some(text) = &text {
-            client.send(Query::Set, &[&key, &sized(text)])?;
+            client.send(Query::Set, &[&self.key, &sized(text)])?;
         }
-        client.send(Query::Wait, &[&1u64.to_ne_bytes(), &key])?;
+        client.send(Query::Wait, &[&1u64.to_ne_bytes(), &self.key])?;
         match client.read::<1>() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             ready => ready?,
         };
-        client.send(Query::Get, &[&key])?;
-        let length = u64::from_ne_bytes(client.read()?);
-        let mut value = String::new();
-        client
-            .stream
-            .take(length.min(LONGEST_VALUE))
-            .read_to_string(&mut value)?;
-        Ok(Some(value))
+        // The store outlives a restart and each program of a worker, and the nodes count restarts
+        // differently. So an address is known to be new only by the rank 0 that waits there.
+        let backoff = Backoff::up_to(Duration::from_millis(250));
+        loop {
+            client.send(Query::Get, &[&self.key])?;
+            let length = u64::from_ne_bytes(client.read()?);
+            let mut value = String::new();
+            (&client.stream)
+                .take(length.min(LONGEST_VALUE))
+                .read_to_string(&mut value)?;
+            if text.is_some() || store::is_awaited(&value) || Instant::now() >= deadline {
+                return Ok(Some(value));
+            }
+            thread::sleep(backoff.pause());
+        }
     }
 }
 

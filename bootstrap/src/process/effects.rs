@@ -87,10 +87,10 @@ pub(super) fn stuck_callback() -> Option<Callback> {
     ON_STUCK.lock().clone()
 }
 
-/// Applies the variables. What the program has set in code stays.
-pub(super) fn read_variables(env: &Environment) -> Result<()> {
+/// The effects that `GPUCOMM_DISABLE` lists.
+pub(crate) fn listed_effects(env: &Environment) -> Result<Vec<Effect>> {
     const NAME: &str = "GPUCOMM_DISABLE";
-    for word in env.get(NAME).into_iter().flat_map(|list| list.split(',')) {
+    let effect = |word: &str| {
         let known = NAMES
             .iter()
             .find(|(name, _)| name.eq_ignore_ascii_case(word.trim()));
@@ -98,8 +98,15 @@ pub(super) fn read_variables(env: &Environment) -> Result<()> {
             let names: Vec<_> = NAMES.iter().map(|&(name, _)| name).collect();
             Error::setting(NAME, format!("{word:?} is none of {}", names.join(", ")))
         };
-        disable(known.ok_or_else(unknown)?.1);
-    }
+        Ok(known.ok_or_else(unknown)?.1)
+    };
+    let words = env.get(NAME).into_iter().flat_map(|list| list.split(','));
+    words.map(effect).collect()
+}
+
+/// Applies the variables. What the program has set in code stays.
+pub(super) fn read_variables(env: &Environment) -> Result<()> {
+    listed_effects(env)?.into_iter().for_each(disable);
     let grace = env.seconds("GPUCOMM_GRACE")?;
     let mut current = GRACE.lock();
     *current = current.or(grace);

@@ -21,6 +21,7 @@ mod variables;
 
 pub(crate) use descriptors::hold_descriptors;
 pub(crate) use effects::grace;
+pub(crate) use effects::listed_effects;
 pub use effects::{Effect, disable, on_stuck, set_grace};
 pub use exit::finish;
 pub(crate) use exit::{at_exit, at_exit_with_status, give_up_on_process};

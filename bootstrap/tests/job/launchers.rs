@@ -136,6 +136,53 @@ fn a_torchrun_worker_can_run_two_programs_in_turn() {
 
 #[test]
 #[ignore = "needs torchrun in GPUCOMM_TEST_TORCHRUN"]
+fn ranks_meet_whose_agents_count_other_restarts_and_past_an_earlier_address() {
+    // Rank 0 posts an address and gives up. Rank 1 comes to that before the next is posted.
+    let script = r#"export TORCHELASTIC_RESTART_COUNT=$RANK
+        if [ "$RANK" = 0 ]; then GPUCOMM_TIMEOUT=0.5 "$@" >/dev/null 2>&1; sleep 3; else sleep 2; fi
+        exec "$@""#;
+    let outcome = Program::new(tour).run_under(torchrun("2").args(["sh", "-c", script, "-"]));
+    outcome.assert_toured("torchrun", &[2]);
+}
+
+#[test]
+#[ignore = "needs openmpi-bin"]
+fn any_launcher_that_serves_pmix_starts_a_job() {
+    for (name, variables) in [("pmix", ""), ("pals", "PALS_RANKID=$PMIX_RANK")] {
+        let script = format!(r#"exec env -u OMPI_COMM_WORLD_RANK {variables} "$@""#);
+        let mut launcher = open_mpi("mpirun.openmpi", "3");
+        let outcome = Program::new(tour).run_under(launcher.args(["sh", "-c", &script, "-"]));
+        outcome.assert_toured(name, &[3]);
+    }
+}
+
+#[test]
+fn a_program_typed_into_the_shell_of_srun_is_one_rank() {
+    let program = Program::new(|| match Placement::from_env() {
+        Ok(placement) => println!("{} ranks", placement.size),
+        Err(error) => println!("{error}"),
+    });
+    let typed = r#"echo '"$PROGRAM" $ARGUMENTS; exit' | sh"#;
+    for (step, script, expected) in [
+        ("0", typed, "1 ranks"),
+        ("1", r#""$PROGRAM" $ARGUMENTS; exit"#, "4 ranks"),
+        ("0", r#""$PROGRAM" $ARGUMENTS; exit"#, "`srun --pty`"),
+    ] {
+        let script = format!(r#"export PROGRAM="$1"; shift; export ARGUMENTS="$*"; {script}"#);
+        let mut task = Command::new("sh");
+        task.args(["-c", &script, "-"]).envs([
+            ("SLURM_JOB_NAME", "bash"),
+            ("SLURM_STEP_ID", step),
+            ("SLURM_PROCID", "0"),
+            ("SLURM_NTASKS", "4"),
+            ("SLURM_PTY_PORT", "40000"),
+        ]);
+        assert_contains(program.run_under(&mut task).output, expected);
+    }
+}
+
+#[test]
+#[ignore = "needs torchrun in GPUCOMM_TEST_TORCHRUN"]
 fn the_store_of_torchrun_is_not_enough_to_join() {
     let program = Program::new(|| drop(Job::from_env().unwrap()));
     let homes = tempfile::tempdir().unwrap();

@@ -104,7 +104,8 @@ fn sweep(args: &Args) -> Result<bool> {
     let simulated = std::env::var_os("GPUCOMM_SIMULATED").is_some();
     let show = |line: &dyn fmt::Display| {
         if job.rank() == 0 && !args.json {
-            println!("{line}");
+            // A rank that stopped here would fail the others.
+            let _ = crate::terminal::print(&format!("{line}\n"));
         }
     };
     let mut bench = Bench::new(&job, args.warmup, args.iterations)?;
@@ -155,7 +156,7 @@ fn sweep(args: &Args) -> Result<bool> {
             results,
             skipped,
         };
-        println!("{}", serde_json::to_string_pretty(&report)?);
+        crate::terminal::print(&(serde_json::to_string_pretty(&report)? + "\n"))?;
     }
     Ok(is_right)
 }

@@ -4,7 +4,7 @@ use super::check::{Finding, Section, Status, Use, list};
 use super::facts::Facts;
 use super::inventory::{Copies, Copy, Part, PathEntry};
 use crate::machine::{LoadedLibrary, Reading, Unread};
-use crate::terminal::count;
+use crate::terminal::{count, quoted};
 
 pub(super) fn check(facts: &Facts, section: &mut Section) {
     let inventory = &facts.inventory;
@@ -139,10 +139,13 @@ fn wheels(facts: &Facts) -> Vec<Finding> {
         let fits =
             |package: &&&str| major.is_some_and(|major| package.ends_with(&format!("-cu{major}")));
         let keep = packages.iter().find(fits).unwrap_or(&packages[0]);
-        let (wheels, packages) = (copy.wheels.join(" and "), packages.join(" "));
+        let (wheels, packages) = (copy.wheels.join(" and "), shell_words::join(&packages));
         Finding::warn(
             format!("{wheels} overwrite each other at {}", copy.path),
-            format!("pip uninstall -y {packages} && pip install {keep}"),
+            format!(
+                "pip uninstall -y {packages} && pip install {}",
+                quoted(keep)
+            ),
         )
     };
     let clashing = copies().filter(|copy| copy.wheels.len() > 1);

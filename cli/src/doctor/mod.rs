@@ -14,6 +14,7 @@ mod nvlink;
 mod paths;
 mod report;
 mod settings;
+mod switches;
 mod verdict;
 pub(crate) mod verify;
 
@@ -58,6 +59,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let tree = Tree::open(args.root.as_deref())?;
     if let Some(folder) = &args.capture {
+        crate::install::refuse_tilde(folder)?;
         Tree::check_capture_folder(folder)?;
     }
     let facts = Facts::gather(&tree)?;
@@ -67,10 +69,11 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     }
     if let Some(folder) = &args.capture {
         tree.capture(folder)?;
-        eprintln!(
-            "gpucomm: saved; read it with `gpucomm doctor --root {}`",
-            folder.display()
-        );
+        terminal::say(format_args!(
+            "gpucomm: saved; read it with `gpucomm doctor --root {}`, and pack it with tar, which \
+             keeps its links",
+            terminal::quoted(folder.display())
+        ));
     }
 
     let verdicts = verdict::verdicts(&checks, facts.hardware.gpus.len());
@@ -90,11 +93,12 @@ fn examine(facts: &Facts) -> Result<Vec<Check>> {
     libraries::check(facts, &mut software);
     let visible = settings::visible_devices(facts);
     software.check("cuda-visible-devices", Use::ALL, [visible]);
-    software.check("settings", Use::JOBS, settings::check(facts));
+    software.check("settings", Use::JOBS, settings::check(facts)?);
+    software.check("peer-access", &[Use::SeveralGpus], switches::peers(facts));
     software.check("launchers", Use::PEERS, launchers::check(facts));
 
     gpus::check(facts, Section::new("GPUs", &mut checks));
-    nics::check(facts, Section::new("NICs", &mut checks));
+    nics::check(facts, Section::new("NICs", &mut checks))?;
     paths::check(facts, Section::new("Topology", &mut checks));
     gdrcopy::check(facts, Section::new("GDRCopy", &mut checks))?;
     limits::check(facts, Section::new("Limits", &mut checks))?;

@@ -1,14 +1,16 @@
 //! RDMA NICs, their ports, and what lets them reach GPU memory.
 
+use anyhow::Result;
 use gpucomm_locate::Version;
 
 use super::check::{Finding, Section, Status, Use, for_each_device};
 use super::facts::Facts;
-use crate::machine::{Gid, Port, Unread};
+use super::switches;
+use crate::machine::{Gid, Nic, Port, Probe, Unread};
 
 const RDMA: &[Use] = &[Use::Rdma];
 
-pub(super) fn check(facts: &Facts, mut section: Section) {
+pub(super) fn check(facts: &Facts, mut section: Section) -> Result<()> {
     let nics = &facts.hardware.nics;
     let ports = || {
         nics.iter().flat_map(|nic| {
@@ -42,11 +44,28 @@ pub(super) fn check(facts: &Facts, mut section: Section) {
 
     if !nics.is_empty() {
         section.check("rdma-stack", RDMA, stack(facts));
+        section.check("rdma-settings", RDMA, switches::rdma(facts));
     }
     let peer_memory = peer_memory(facts);
     if !nics.is_empty() || peer_memory.status == Status::Pass {
         section.check("peer-memory", RDMA, [peer_memory]);
     }
+    section.check("ibgda", RDMA, switches::ibgda(facts));
+    if nics.iter().any(Nic::is_efa) {
+        section.check("efa-plugin", RDMA, [efa_plugin(facts)?]);
+    }
+    Ok(())
+}
+
+fn efa_plugin(facts: &Facts) -> Result<Finding> {
+    const FIX: &str = "install aws-ofi-nccl, and add its folder to LD_LIBRARY_PATH";
+    Ok(match Probe::Plugin.read::<String>(facts.tree)? {
+        Ok(name) => Finding::pass(format!("{name} loads")),
+        Err(Unread::NotSaved) => {
+            Finding::unknown("the saved tree does not say whether NCCL has its plugin for EFA")
+        }
+        Err(reason) => Finding::lacks(format!("{reason}, so NCCL uses TCP in place of EFA"), FIX),
+    })
 }
 
 fn adapters(facts: &Facts) -> Vec<Finding> {

@@ -51,7 +51,8 @@ fn judge(gpu: &Gpu, is_alone: bool) -> Finding {
         _ => String::new(),
     };
 
-    match gpu.model.as_deref().and_then(board) {
+    let model = gpu.model.as_deref().unwrap_or_default();
+    match board(model) {
         Some((links, speed)) if active >= links => Finding::pass(format!(
             "{active} of {links} links active, {} GB/s",
             links * speed
@@ -70,6 +71,10 @@ fn judge(gpu: &Gpu, is_alone: bool) -> Finding {
         ),
         None if nvml.nvlinks.is_empty() => Finding::pass("has no NVLink"),
         None if active == 0 => Finding::pass("no NVLink bridge is fitted"),
+        // Three bridges use only 12 of this chip's 18 links.
+        None if active == 12 && ["H100", "H800"].iter().any(|chip| model.contains(chip)) => {
+            Finding::pass("all 12 bridged links active")
+        }
         None if inactive.is_none() => Finding::pass(format!("all {active} links active")),
         None => Finding::warn(
             format!("{active} of {} links active{which}", nvml.nvlinks.len()),

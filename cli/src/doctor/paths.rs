@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::check::{Finding, Section, Use, for_each_device};
 use super::facts::Facts;
 use crate::machine::Acs;
-use crate::terminal::{count, plain};
+use crate::terminal::{count, plain, quoted};
 use crate::topo::{PciPath, Topology};
 
 const GROUPS: &str = "sys/kernel/iommu_groups";
@@ -39,7 +39,10 @@ fn nearest_nics(facts: &Facts) -> Vec<Finding> {
     if facts.hardware.nics.is_empty() {
         return Vec::new();
     }
-    let topology = Topology::of(&facts.hardware);
+    let topology = match Topology::of(&facts.hardware) {
+        Ok(topology) => topology,
+        Err(error) => return vec![Finding::unknown(error.to_string())],
+    };
     let judge = |gpu| {
         let Some((nic, path)) = topology.nearest_nic(gpu) else {
             return Finding::unknown("sysfs does not show where it and the NICs sit");
@@ -99,10 +102,13 @@ fn acs(facts: &Facts, in_vm: bool) -> Vec<Finding> {
     let fix = if in_vm {
         "a virtual machine needs ACS; ask its provider to turn on ATS for the NICs".to_owned()
     } else {
-        let addresses = redirecting.iter().map(|(address, _)| address).join(" ");
+        let addresses = redirecting
+            .iter()
+            .map(|(address, _)| quoted(address))
+            .join(" ");
         format!(
             "turn ACS off in the firmware setup; until the next boot:\n\
-             for bridge in {addresses}; do sudo setpci -s $bridge ECAP_ACS+6.w=0; done"
+             for bridge in {addresses}; do sudo setpci -s \"$bridge\" ECAP_ACS+6.w=0; done"
         )
     };
     let mut findings = for_each_device(redirecting.iter().map(|(address, control)| {

@@ -1,11 +1,14 @@
 //! The values of settings that cannot work.
 
-use gpucomm_locate::shared::{NVSHMEM_TRANSPORTS, parse_size, selects};
+use anyhow::Result;
+use gpucomm_bootstrap::backend::check_settings;
+use gpucomm_locate::shared::{Filter, NVSHMEM_TRANSPORTS, parse_size, selects};
 use itertools::Itertools;
 
-use super::check::Finding;
+use super::check::{Finding, bytes, list};
 use super::facts::Facts;
-use crate::terminal::count;
+use crate::machine::{MAX_CONF_BYTES, Nic};
+use crate::terminal::{count, plain};
 
 enum Rule {
     /// A whole number in a range. NCCL ignores anything else, `true` included.
@@ -73,11 +76,17 @@ fn rule(name: &str) -> Option<Rule> {
     })
 }
 
-pub(super) fn check(facts: &Facts) -> Vec<Finding> {
-    let settings = &facts.settings;
-    let nics = &facts.hardware.nics;
-    let adapters: Vec<_> = nics.iter().map(|nic| nic.name.clone()).collect();
-    let mut findings = Vec::new();
+pub(super) fn check(facts: &Facts) -> Result<Vec<Finding>> {
+    let (settings, nics) = (&facts.settings, &facts.hardware.nics);
+    let own = || Vec::from_iter(check_settings().iter().map(|it| plain(&it.to_string())));
+    let own = facts.tree.fact("own-settings", own)?.into_iter().flatten();
+    let mut findings = Vec::from_iter(own.map(|error| Finding::fail(error, "correct or unset it")));
+    if settings.is_cut {
+        let limit = bytes(MAX_CONF_BYTES as u64);
+        findings.push(Finding::unknown(format!(
+            "only the first {limit} of nccl.conf is read"
+        )));
+    }
     let mut checked = 0;
     for (name, file) in settings.names() {
         let Some(rule) = rule(name) else { continue };
@@ -85,7 +94,7 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
             continue;
         };
         checked += 1;
-        let Some(wanted) = rule.refuses(value, settings.interfaces.as_deref(), &adapters) else {
+        let Some(wanted) = rule.refuses(value, settings.interfaces.as_deref(), nics) else {
             continue;
         };
         let source = file.map(|file| format!(" in {file}")).unwrap_or_default();
@@ -95,8 +104,13 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
             _ if name.starts_with("NVSHMEM_BOOTSTRAP") => Finding::fail,
             _ => Finding::warn,
         };
+        // A carriage return has been replaced.
+        let hint = match file.is_some() && value.ends_with([' ', '\u{fffd}']) {
+            true => "; the space or carriage return at the end of its line is part of it",
+            false => "",
+        };
         findings.push(finding(
-            format!("{name}={value}{source} is not valid here"),
+            format!("{name}={value}{source} is not valid here{hint}"),
             format!("unset {name}, or set it to {wanted}"),
         ));
     }
@@ -109,17 +123,12 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
             _ => Finding::pass(format!("{} checked", count(checked, "setting"))),
         });
     }
-    findings
+    Ok(findings)
 }
 
 impl Rule {
     /// What would do instead, if `value` does not.
-    fn refuses(
-        &self,
-        value: &str,
-        interfaces: Option<&[String]>,
-        adapters: &[String],
-    ) -> Option<String> {
+    fn refuses(&self, value: &str, interfaces: Option<&[String]>, nics: &[Nic]) -> Option<String> {
         const LEVELS: &[&str] = &[
             "LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS",
         ];
@@ -130,9 +139,10 @@ impl Rule {
         let selects_none = |names: &[String]| !names.iter().any(|name| selects(value, name));
         match *self {
             Self::Number(least, most) => {
+                let value = value.trim_matches([' ', '\u{fffd}']);
                 let number = value
                     .strip_prefix("0x")
-                    .map_or_else(|| value.trim().parse(), |hex| i64::from_str_radix(hex, 16));
+                    .map_or_else(|| value.parse(), |hex| i64::from_str_radix(hex, 16));
                 let is_valid = number.is_ok_and(|number| (least..=most).contains(&number));
                 (!is_valid).then(|| match most {
                     i64::MAX => "a whole number".into(),
@@ -155,11 +165,26 @@ impl Rule {
                 let names = interfaces?;
                 selects_none(names).then(|| format!("one of {}", names.join(", ")))
             }
-            Self::Adapters if adapters.is_empty() => {
+            Self::Adapters if nics.is_empty() => {
                 (!value.starts_with('^')).then(|| "an RDMA NIC, once there is one".into())
             }
-            Self::Adapters => selects_none(adapters)
-                .then(|| format!("some of {}; see `gpucomm topo`", adapters.join(", "))),
+            Self::Adapters => {
+                let filter = Filter::new(value);
+                let is_known = |entry: &&str| {
+                    let means =
+                        |nic: &Nic| nic.has_port(|port| filter.matches(entry, &nic.name, port));
+                    nics.iter().any(means)
+                };
+                let unknown = list(filter.entries().filter(|entry| !is_known(entry)));
+                let unknown = unknown.map(|entries| format!(" ({entries} matches no NIC or port)"));
+                let names = nics.iter().map(|nic| &nic.name).join(", ");
+                (unknown.is_some() || !nics.iter().any(|nic| nic.is_selected_by(&filter))).then(
+                    || {
+                        let unknown = unknown.unwrap_or_default();
+                        format!("some of {names}{unknown}; see `gpucomm topo`")
+                    },
+                )
+            }
         }
     }
 }

@@ -98,7 +98,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
             Trial::AllReduce => all_reduce(&job),
         });
     if let Err(error) = &result {
-        eprintln!("{FAILED}{}", plain(&format!("{error:#}")));
+        crate::terminal::say(FAILED.to_owned() + &plain(&format!("{error:#}")));
     }
     Ok(crate::status::of(result.is_ok()))
 }

@@ -27,7 +27,7 @@ pub(super) enum Source {
 
 /// A pip or a conda that runs.
 pub(super) struct Installer {
-    source: Source,
+    pub source: Source,
     /// The program and the arguments that come before its verb.
     words: Vec<OsString>,
     interrupted: Arc<AtomicBool>,

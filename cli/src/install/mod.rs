@@ -16,6 +16,7 @@ use self::plan::{Host, Plan};
 use self::store::Store;
 use crate::compat::Build;
 use crate::find::title;
+use crate::terminal::{print, quoted, say};
 
 /// Install the build of NCCL or NVSHMEM that fits the driver, without root
 ///
@@ -34,7 +35,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "V")]
     version: Option<Build>,
     /// The major version of CUDA to get a build for [default: chosen by the driver]
-    #[arg(long, value_name = "MAJOR")]
+    #[arg(long, value_name = "MAJOR", value_parser = crate::compat::cuda)]
     cuda: Option<gpucomm_locate::Version>,
     /// Install into DIR/LIB [default: $GPUCOMM_PREFIX, or ~/.local/share/gpucomm]
     #[arg(long, value_name = "DIR")]
@@ -64,6 +65,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         .or_else(|| Search::new().install_prefix());
     let prefix = path::absolute(prefix.context("HOME is not set; give --prefix")?)
         .context("--prefix is empty")?;
+    refuse_tilde(&prefix)?;
     Ok(verdict(install_all(&args, &prefix)))
 }
 
@@ -72,14 +74,14 @@ fn verdict(result: Result<()>) -> ExitCode {
 }
 
 fn install_all(args: &Args, prefix: &Path) -> Result<()> {
-    let host = Host::detect();
+    let installer = Installer::find(args.from)?;
+    let host = Host::detect(installer.source);
     let cuda = args.cuda.map(|cuda| cuda.major);
     let plans = args
         .libraries
         .iter()
         .map(|&library| Plan::new(library, args.version, cuda, &host));
     let plans = plans.collect::<Result<Vec<_>>>()?;
-    let installer = Installer::find(args.from)?;
     let store = Store::open(prefix)?;
     for plan in plans {
         let library = plan.component;
@@ -88,12 +90,18 @@ fn install_all(args: &Args, prefix: &Path) -> Result<()> {
             let home = home.display();
             format!("{library} was not installed, and {home} is unchanged")
         })?;
-        println!("Installed {} in {}", title(&install), home.display());
+        print(&format!(
+            "Installed {} in {}\n",
+            title(&install),
+            home.display()
+        ))?;
         for copy in store.replaced(library) {
             let copy = copy.display();
-            println!("Kept an earlier copy for running jobs. When they have ended, remove {copy}");
+            print(&format!(
+                "Kept an earlier copy for running jobs. When they have ended, remove {copy}\n"
+            ))?;
         }
-        advise(library, &home);
+        print(&advice(library, &home))?;
     }
     Ok(())
 }
@@ -101,10 +109,10 @@ fn install_all(args: &Args, prefix: &Path) -> Result<()> {
 fn install(plan: &Plan, installer: &Installer, store: &Store) -> Result<Install> {
     let library = plan.component;
     let staging = store.stage(library)?;
-    eprintln!(
+    say(format_args!(
         "Installing {library} for CUDA {} ({})",
         plan.cuda, plan.reason
-    );
+    ));
     let home = installer.install(plan, staging.path())?;
 
     let search = Search::new()
@@ -118,7 +126,7 @@ fn install(plan: &Plan, installer: &Installer, store: &Store) -> Result<Install>
     };
     store::add_unversioned_names(install.lib_dir())?;
 
-    eprintln!("Checking that it loads");
+    say("Checking that it loads");
     let mut check = Command::new(env::current_exe()?);
     check
         .args(["install", "--load-only", library.id()])
@@ -130,25 +138,34 @@ fn install(plan: &Plan, installer: &Installer, store: &Store) -> Result<Install>
     Ok(install)
 }
 
-/// Says what to set if a build would not choose the new copy.
-fn advise(library: Component, home: &Path) {
+/// What to set, if a build would not choose the new copy.
+fn advice(library: Component, home: &Path) -> String {
     let search = Search::new();
     let variable = ["LIB_DIR", "HOME"].map(|suffix| library.variable(suffix));
-    match search.find(library).chosen {
-        Ok(chosen) if chosen.library.starts_with(home) => return,
-        Ok(chosen) => println!(
-            "{} from {} comes before it. To use the new one:",
+    let mut text = match search.find(library).chosen {
+        Ok(chosen) if chosen.library.starts_with(home) => return String::new(),
+        Ok(chosen) => format!(
+            "{} from {} comes before it. To use the new one:\n",
             title(&chosen),
             chosen.origin
         ),
-        Err(_) => println!("To use it:"),
-    }
+        Err(_) => "To use it:\n".into(),
+    };
     if env::var_os(&variable[0]).is_some_and(|value| !value.is_empty()) {
-        println!("  unset {}", variable[0]);
+        text += &format!("  unset {}\n", variable[0]);
     }
-    println!(
-        "  export {}='{}'",
-        variable[1],
-        home.display().to_string().replace('\'', r"'\''")
+    text + &format!("  export {}={}\n", variable[1], quoted(home.display()))
+}
+
+/// No shell expands the `~` of `--option=~/x`, or of a Dockerfile's variable. A folder of that name
+/// invites `rm -r ~`.
+pub(crate) fn refuse_tilde(folder: &Path) -> Result<()> {
+    let here = env::current_dir().unwrap_or_default();
+    let relative = folder.strip_prefix(here).unwrap_or(folder);
+    ensure!(
+        !relative.as_os_str().as_encoded_bytes().starts_with(b"~"),
+        "no shell has expanded the ~ in {}; write $HOME or the full path in its place",
+        relative.display()
     );
+    Ok(())
 }

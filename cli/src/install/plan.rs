@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use gpucomm_locate::{ALLOW_INCOMPATIBLE, Combination, Component, Driver, Search, Status, Version};
 use itertools::Itertools;
 
+use super::installer::Source;
 use crate::compat::Build;
 use crate::machine::Nvml;
 
@@ -18,10 +19,12 @@ pub(super) struct Host {
     gpu: Option<Version>,
     toolkit: Option<Version>,
     allows_incompatible: bool,
+    /// conda-forge has builds that NVIDIA does not publish.
+    uses_conda: bool,
 }
 
 impl Host {
-    pub fn detect() -> Self {
+    pub fn detect(source: Source) -> Self {
         let search = Search::new();
         Self {
             driver: Driver::query().or_else(|| search.detected_driver()),
@@ -31,6 +34,7 @@ impl Host {
                 .ok()
                 .and_then(|toolkits| toolkits.first()?.version),
             allows_incompatible: search.allows_incompatible(),
+            uses_conda: source == Source::Conda,
         }
     }
 }
@@ -74,6 +78,11 @@ impl Plan {
             let combination = Combination::new()
                 .library(component, version)
                 .cuda(Version::new(major, 8, 0));
+            // Unless it is asked for, a build that is known to exist is the better choice.
+            let combination = match host.uses_conda && majors.len() == 1 {
+                true => combination.installed(),
+                false => combination,
+            };
             let mut findings = combination.driver(host.driver).gpu(host.gpu).judge();
             findings.retain(|finding| finding.status == Status::Fail);
             findings
@@ -168,6 +177,17 @@ mod tests {
         };
         assert_eq!(nccl(None, &with_toolkit(580, 12)).unwrap().0, 12);
         assert_eq!(nccl(None, &with_toolkit(570, 13)).unwrap().0, 12);
+    }
+
+    #[test]
+    fn conda_is_asked_for_a_build_that_nvidia_does_not_publish() {
+        let wanted = Some("2.27.3+cuda11.8");
+        assert!(nccl(wanted, &host(580)).is_err());
+        let conda = Host {
+            uses_conda: true,
+            ..host(580)
+        };
+        assert_eq!(nccl(wanted, &conda).unwrap().0, 11);
     }
 
     #[test]

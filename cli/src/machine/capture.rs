@@ -75,8 +75,7 @@ impl Scrubber {
                 .flat_map(|line| line.split('(').next())
                 .collect(),
             "nccl.conf" => text
-                .lines()
-                .map(str::trim)
+                .split('\n')
                 .filter(|line| line.starts_with("NCCL_"))
                 .map(|line| self.text(self.setting(line)) + "\n")
                 .collect(),

@@ -17,7 +17,7 @@ pub(crate) use nic::{Gid, Nic, Port};
 pub(crate) use pci::{Acs, PciDevice, PciLink};
 pub(crate) use probe::{LoadedLibrary, Probe};
 pub(crate) use reading::{Reading, Unread};
-pub(crate) use settings::Settings;
+pub(crate) use settings::{MAX_CONF_BYTES, Settings};
 pub(crate) use tree::Tree;
 
 /// The GPUs and RDMA NICs.

@@ -3,6 +3,8 @@
 use std::net::Ipv6Addr;
 use std::path::Path;
 
+use gpucomm_locate::shared::Filter;
+
 use super::pci::MELLANOX;
 use super::{PciDevice, Tree};
 use crate::terminal::plain;
@@ -36,6 +38,21 @@ pub(crate) struct Gid {
 }
 
 impl Nic {
+    /// Whether `test` holds for the number of one of its ports, or for `None` if none is known.
+    pub(crate) fn has_port(&self, test: impl Fn(Option<&str>) -> bool) -> bool {
+        self.ports.iter().any(|port| test(Some(&port.number)))
+            || self.ports.is_empty() && test(None)
+    }
+
+    pub(crate) fn is_selected_by(&self, filter: &Filter) -> bool {
+        self.has_port(|port| filter.selects(&self.name, port))
+    }
+
+    /// Whether it is Amazon's, which NCCL drives only through a plugin.
+    pub(crate) fn is_efa(&self) -> bool {
+        self.ports.iter().any(|port| port.fabric == Some("EFA"))
+    }
+
     pub(crate) fn is_down(&self) -> bool {
         !self.ports.is_empty()
             && self

@@ -14,7 +14,7 @@ use gpucomm_testing::launch::Launch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Cuda, Nvml, Reading, Tree, Unread};
+use super::{Cuda, Nvml, Reading, Settings, Tree, Unread};
 use crate::terminal::plain;
 
 /// Starting the driver on eight GPUs without persistence mode takes about ten seconds.
@@ -39,6 +39,7 @@ pub(crate) enum Probe {
     Nvshmem,
     Gdrcopy,
     Verbs,
+    Plugin,
 }
 
 impl Probe {
@@ -88,9 +89,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         Probe::Nccl => serde_json::to_string(&library(nccl_sys::load().map(|l| &**l))),
         Probe::Nvshmem => serde_json::to_string(&library(nvshmem_sys::load().map(|l| &**l))),
         Probe::Gdrcopy => serde_json::to_string(&library(gdrcopy_sys::load().map(|l| &**l))),
+        Probe::Plugin => serde_json::to_string(&net_plugin()?),
         Probe::Verbs => serde_json::to_string(&verbs()),
     }?;
-    println!("{ANSWER}{answer}");
+    crate::terminal::print(&format!("{ANSWER}{answer}\n"))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -112,4 +114,19 @@ fn verbs() -> Reading<()> {
     library
         .map(drop)
         .map_err(|_| Unread::Absent("libibverbs.so.1 does not load".into()))
+}
+
+/// The network plugin that NCCL would open.
+fn net_plugin() -> Result<Reading<String>> {
+    let tree = Tree::open(None)?;
+    let names = match Settings::read(&tree)?.get("NCCL_NET_PLUGIN") {
+        Some(list) => (list.split(','))
+            .flat_map(|name| [name.to_owned(), format!("libnccl-net-{name}.so")])
+            .collect(),
+        None => vec!["libnccl-net.so".to_owned()],
+    };
+    // SAFETY: NCCL would run the same initializers, and this process does nothing else.
+    let opens = |name: &&String| unsafe { libloading::Library::new(*name) }.is_ok();
+    let missing = || Unread::Absent("no network plugin for NCCL loads".into());
+    Ok(names.iter().find(opens).cloned().ok_or_else(missing))
 }

@@ -1,7 +1,8 @@
 //! The environment and NCCL's configuration files.
 
 use std::collections::BTreeMap;
-use std::{env, fs};
+use std::env;
+use std::path::{self, PathBuf};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -10,6 +11,26 @@ use serde::{Deserialize, Serialize};
 use super::Tree;
 use crate::terminal::plain;
 
+/// The most of a configuration file that is judged.
+pub(crate) const MAX_CONF_BYTES: usize = 1 << 20;
+
+/// The lines of a configuration file that can set something, and whether it is too large to judge.
+/// NCCL trims nothing, and keeps 1,023 bytes of a value.
+fn read_conf(bytes: &[u8]) -> (Vec<String>, bool) {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_CONF_BYTES)]);
+    let line = |line: &str| match line.split_once('=') {
+        Some((name, value)) => plain(&format!("{name}={value:.1023}")),
+        None => plain(line),
+    };
+    let lines = text.split('\n').filter(|line| matters(line)).map(line);
+    (lines.collect(), bytes.len() > MAX_CONF_BYTES)
+}
+
+fn matters(line: &str) -> bool {
+    let starts = ["NCCL_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES="];
+    starts.iter().any(|start| line.starts_with(start))
+}
+
 /// What a process would start with.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,28 +38,24 @@ struct Environment {
     /// Each as `NAME=value`, here and in `user_file`.
     variables: Vec<String>,
     user_file: Vec<String>,
+    is_user_file_cut: bool,
     interfaces: Option<Vec<String>>,
 }
 
 impl Environment {
     fn read() -> Self {
-        let matters = |line: &String| {
-            ["NCCL_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES="]
-                .iter()
-                .any(|start| line.starts_with(start))
-        };
         let variables = env::vars_os()
             .map(|(name, value)| plain(&format!("{}={}", name.display(), value.display())));
-        let file = env::var_os("NCCL_CONF_FILE")
-            .map(Into::into)
-            .or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
-        let file = file
-            .and_then(|file| fs::read_to_string(file).ok())
-            .unwrap_or_default();
+        let named = env::var_os("NCCL_CONF_FILE").filter(|file| !file.is_empty());
+        let file = (named.map(PathBuf::from)).or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
+        // A tree of its own keeps the file out of a capture.
+        let bytes = file.and_then(|file| Tree::open(None).ok()?.bytes(path::absolute(file).ok()?));
+        let (user_file, is_user_file_cut) = read_conf(&bytes.unwrap_or_default());
         let interfaces = if_addrs::get_if_addrs().ok();
         Self {
-            variables: variables.filter(matters).collect(),
-            user_file: file.lines().map(plain).filter(matters).collect(),
+            variables: variables.filter(|line| matters(line)).collect(),
+            user_file,
+            is_user_file_cut,
             interfaces: interfaces
                 .map(|all| all.iter().map(|it| plain(&it.name)).unique().collect()),
         }
@@ -54,6 +71,8 @@ pub(crate) struct Settings<'a> {
     pub interfaces: Option<Vec<String>>,
     /// False for a tree that was saved without the environment.
     pub is_complete: bool,
+    /// Whether a file is larger than [`MAX_CONF_BYTES`].
+    pub is_cut: bool,
 }
 
 impl<'a> Settings<'a> {
@@ -61,26 +80,25 @@ impl<'a> Settings<'a> {
         let environment = tree.fact("environment", Environment::read)?;
         let is_complete = environment.is_some();
         let environment = environment.unwrap_or_default();
-        let system = tree.lines("etc/nccl.conf").unwrap_or_default();
+        let (system, is_cut) = read_conf(&tree.bytes("etc/nccl.conf").unwrap_or_default());
         let mut values = BTreeMap::new();
-        // Later sources win.
+        // NCCL overwrites no variable, so the first value of each name wins.
         for (lines, file) in [
-            (system, Some("/etc/nccl.conf")),
-            (environment.user_file, Some("your nccl.conf")),
             (environment.variables, None),
+            (environment.user_file, Some("your nccl.conf")),
+            (system, Some("/etc/nccl.conf")),
         ] {
-            let settings = lines
-                .iter()
-                .filter(|line| !line.starts_with('#'))
-                .filter_map(|line| line.split_once('='));
-            values
-                .extend(settings.map(|(name, value)| (name.to_owned(), (value.to_owned(), file))));
+            for (name, value) in lines.iter().filter_map(|line| line.split_once('=')) {
+                let entry = values.entry(name.to_owned());
+                entry.or_insert((value.to_owned(), file));
+            }
         }
         Ok(Self {
             tree,
             values,
             interfaces: environment.interfaces,
             is_complete,
+            is_cut: is_cut || environment.is_user_file_cut,
         })
     }
 

@@ -39,6 +39,11 @@ impl Tree {
     pub(crate) fn open(root: Option<&Path>) -> Result<Self> {
         if let Some(root) = root {
             fs::read_dir(root).with_context(|| format!("cannot read {}", root.display()))?;
+            ensure!(
+                !has_lost_links(root),
+                "the capture in {} has lost its symbolic links, as in a zip file; pack it with tar",
+                root.display()
+            );
         }
         Ok(Self {
             saved: root.map(Path::to_owned),
@@ -172,6 +177,22 @@ impl Tree {
         );
         Ok(())
     }
+}
+
+/// A capture reaches each PCI device through a link, whose target tells where the device sits.
+fn has_lost_links(root: &Path) -> bool {
+    let entries = |folder| {
+        fs::read_dir(root.join(folder))
+            .into_iter()
+            .flatten()
+            .flatten()
+    };
+    let mut lists = ["sys/bus/pci/devices", "sys/class/infiniband"]
+        .into_iter()
+        .flat_map(entries);
+    root.join(FACTS).is_dir()
+        && entries("sys/devices").any(|it| it.file_name().as_encoded_bytes().starts_with(b"pci"))
+        && !lists.any(|entry| entry.path().is_symlink())
 }
 
 pub(super) fn edit_strings(value: &mut serde_json::Value, edit: &mut impl FnMut(&str) -> String) {

@@ -51,6 +51,16 @@ pub(super) fn sockets(topology: &Topology) -> Vec<Socket> {
             .unwrap_or(u32::MAX)
     });
 
+    // On Grace, `nvidia-smi` puts SYS between any two host bridges, so it proves no socket.
+    let is_far = |gpu, nic| topology.link(gpu, nic).pci == Some(PciPath::Sockets);
+    let is_adrift = |group: &mut Vec<usize>| known(group).is_none();
+    let all_far = (topology.gpus()).all(|gpu| topology.nics().all(|nic| is_far(gpu, nic)));
+    let placed = groups.iter().filter(|group| known(group).is_some()).count();
+    if all_far && placed > 1 {
+        let adrift = Vec::from_iter(groups.extract_if(.., is_adrift).flatten());
+        groups.extend((!adrift.is_empty()).then_some(adrift));
+    }
+
     let socket = |(number, group): (usize, &Vec<usize>)| {
         let node = known(group).and_then(|device| device.numa_node);
         let cpus = known(group).and_then(|device| device.cpus.as_ref());
@@ -59,7 +69,10 @@ pub(super) fn sockets(topology: &Topology) -> Vec<Socket> {
             cpus.map(|cpus| format!("CPUs {cpus}")),
         ];
         Socket {
-            title: format!("Socket {number}"),
+            title: match all_far && placed > 1 && known(group).is_none() {
+                true => "Socket not known".into(),
+                false => format!("Socket {number}"),
+            },
             detail: detail.into_iter().flatten().collect(),
             children: nest(
                 topology,

@@ -1,15 +1,24 @@
 //! The topology of a machine, from sysfs and NVML.
 
-use super::model::{Device, Kind, Link, MAX_DEVICES, PciPath, Topology};
-use crate::machine::{Gpu, Hardware, PciDevice};
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use super::model::{Device, Fabric, Kind, Link, MAX_DEVICES, PciPath, Topology};
+use crate::machine::{Gpu, Hardware, Nic, PciDevice};
 
 impl Topology {
-    pub(crate) fn of(hardware: &Hardware) -> Self {
+    pub(crate) fn of(hardware: &Hardware) -> Result<Self> {
+        let count = hardware.gpus.len() + hardware.nics.len();
+        ensure!(
+            count <= MAX_DEVICES,
+            "this machine has {count} GPUs and NICs, more than the {MAX_DEVICES} that can be placed"
+        );
         let only_node = (hardware.numa_nodes == 1).then_some(0);
         let device = |kind, name: &String, model, pci: Option<&PciDevice>| Device {
             kind,
             name: name.clone(),
             model,
+            fabric: None,
             numa_node: pci.and_then(|pci| pci.numa_node).or(only_node),
             cpus: pci.and_then(|pci| pci.cpus.clone()),
         };
@@ -24,11 +33,15 @@ impl Topology {
                 Kind::Nic
             };
             let pci = nic.pci.as_ref();
-            (device(kind, &nic.name, Some(nic.family.clone()), pci), pci)
+            let (device, fabric) = (
+                device(kind, &nic.name, Some(nic.family.clone()), pci),
+                fabric(nic),
+            );
+            (Device { fabric, ..device }, pci)
         });
-        let (devices, places): (Vec<_>, Vec<_>) = gpus.chain(nics).take(MAX_DEVICES).unzip();
+        let (devices, places): (Vec<_>, Vec<_>) = gpus.chain(nics).unzip();
 
-        Self::new(devices, |a, b| {
+        Ok(Self::new(devices, |a, b| {
             let gpus = hardware.gpus.get(a).zip(hardware.gpus.get(b));
             Link {
                 pci: places[a]
@@ -36,8 +49,20 @@ impl Topology {
                     .and_then(|(a, b)| pci_path(a, b, hardware.numa_nodes)),
                 nvlinks: gpus.map_or(0, |(a, b)| nvlinks(a, b, &hardware.gpus)),
             }
-        })
+        }))
     }
+}
+
+fn fabric(nic: &Nic) -> Option<Fabric> {
+    let active = || nic.ports.iter().filter(|port| port.is_active());
+    let mut names = active().filter_map(|port| port.fabric).unique();
+    let rates =
+        active().filter_map(|port| port.rate.as_ref()?.split([' ', '.']).next()?.parse().ok());
+    Some(Fabric {
+        name: names.next()?,
+        gigabits: rates.fold(0, u32::saturating_add),
+        suits_list: names.next().is_none() && !nic.is_efa(),
+    })
 }
 
 fn pci_path(a: &PciDevice, b: &PciDevice, numa_nodes: usize) -> Option<PciPath> {

@@ -51,7 +51,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let topology = match &args.from {
         Some(file) => read(file)?,
-        None => Topology::of(&Hardware::read(&Tree::open(args.root.as_deref())?)?),
+        None => Topology::of(&Hardware::read(&Tree::open(args.root.as_deref())?)?)?,
     };
     if let Some(file) = &args.svg {
         check_picture_file(file)

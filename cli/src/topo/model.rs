@@ -1,5 +1,9 @@
 //! Devices and the path between each two, whether pasted or read from the machine.
 
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
 /// The most devices that are drawn. The largest real hosts have about a hundred.
 pub(super) const MAX_DEVICES: usize = 512;
 
@@ -56,12 +60,23 @@ pub(crate) enum Kind {
     DownNic,
 }
 
+/// The network behind a NIC's active ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fabric {
+    pub name: &'static str,
+    pub gigabits: u32,
+    /// Whether NCCL drives the NIC itself, and all those ports lead to this one network.
+    pub suits_list: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Device {
     pub kind: Kind,
     /// `GPU0`, `mlx5_0`, or `NIC0` where the device name is not known.
     pub name: String,
     pub model: Option<String>,
+    /// A pasted table does not tell.
+    pub fabric: Option<Fabric>,
     pub numa_node: Option<u32>,
     pub cpus: Option<String>,
 }
@@ -101,11 +116,27 @@ impl Topology {
             .map(|(a, b)| (a, b, self.link(a, b)))
     }
 
-    /// The NICs worth choosing from: those that are up, if any is.
+    /// The NICs worth choosing from: those that are up, if any is. NICs of two fabrics cannot reach
+    /// each other, so only the one with the most bandwidth counts.
     fn candidates(&self) -> impl Iterator<Item = usize> {
         let up = |nic: usize| self.devices[nic].kind == Kind::Nic;
         let none_up = !self.nics().any(up);
-        self.nics().filter(move |&nic| none_up || up(nic))
+        let fabrics = self.devices.iter().filter_map(|device| device.fabric);
+        let totals = fabrics
+            .map(|it| (it.name, u64::from(it.gigabits) + 1))
+            .into_grouping_map()
+            .sum();
+        let best = totals
+            .into_iter()
+            .max_by_key(|&(name, total)| (total, Reverse(name)));
+        let best = best.map(|(name, _)| name);
+        let is_on_best = move |nic: usize| {
+            self.devices[nic]
+                .fabric
+                .is_none_or(|it| Some(it.name) == best)
+        };
+        self.nics()
+            .filter(move |&nic| none_up || up(nic) && is_on_best(nic))
     }
 
     /// The first of the NICs with the shortest path.
@@ -117,27 +148,32 @@ impl Topology {
 
     /// A value for `NCCL_IB_HCA`. It keeps every NIC that ties for nearest, since GPUs on one
     /// switch would otherwise crowd onto one of them. The leading `=` stops `mlx5_1` from also
-    /// matching `mlx5_10`. `None` without device names that are safe to paste into a shell.
+    /// matching `mlx5_10`. `None` without device names that are safe to paste into a shell, or if
+    /// the list does not steer these NICs.
     pub(crate) fn nccl_ib_hca(&self) -> Option<String> {
         let best: Vec<_> = self
             .gpus()
             .filter_map(|gpu| Some((gpu, self.nearest_nic(gpu)?.1)))
             .collect();
-        let names: Vec<_> = self
+        let nics: Vec<_> = self
             .candidates()
             .filter(|&nic| {
                 best.iter()
                     .any(|&(gpu, path)| self.link(gpu, nic).pci == Some(path))
             })
-            .map(|nic| self.devices[nic].name.as_str())
+            .map(|nic| &self.devices[nic])
             .collect();
+        let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
+        let suits = nics
+            .iter()
+            .all(|nic| nic.fabric.is_none_or(|it| it.suits_list));
         let is_device_name = |name: &&str| {
             !is_numbered(name, "NIC")
                 && name
                     .chars()
                     .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
         };
-        (!names.is_empty() && names.iter().all(is_device_name))
+        (suits && !names.is_empty() && names.iter().all(is_device_name))
             .then(|| format!("={}", names.join(",")))
     }
 

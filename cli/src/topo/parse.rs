@@ -37,7 +37,12 @@ struct Row<'a> {
 }
 
 pub(super) fn parse(text: &str) -> Result<Topology> {
-    let lines = paste::lines(text);
+    let mut lines = paste::lines(text);
+    if !lines.iter().any(starts_table)
+        && let Some(text) = paste::without_log_prefix(text)
+    {
+        lines = paste::lines(&text);
+    }
     let mut starts = (0..lines.len()).filter(|&i| starts_table(&lines[i]));
     let start = starts.next().with_context(|| no_table(&lines))?;
     if let Some(second) = starts.next() {
@@ -86,8 +91,12 @@ pub(super) fn parse(text: &str) -> Result<Topology> {
             kind: if is_gpu { Kind::Gpu } else { Kind::Nic },
             name: device_name(label, body.iter().chain(legend))?,
             model: None,
+            fabric: None,
             cpus: affinity.first().filter(is_cpu_list).cloned(),
-            numa_node: affinity.get(1).and_then(|node| node.parse().ok()),
+            // Grace lists the nodes of its GPUs' memory after that of the CPU.
+            numa_node: affinity
+                .get(1)
+                .and_then(|nodes| nodes.split([',', '-']).next()?.parse().ok()),
         });
     }
     check_symmetry(&rows, &labels)?;

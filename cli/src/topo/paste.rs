@@ -39,6 +39,7 @@ pub(super) fn lines(text: &str) -> Vec<Line> {
             .iter()
             .fold(text, |text, end| text.strip_suffix(end).unwrap_or(text));
         let words = text.split(|c: char| c.is_whitespace() || c == '|');
+        let words = words.map(|word| word.trim_matches(['*', '`', '_']));
         let words: Vec<_> = words.filter(|word| !word.is_empty()).map(plain).collect();
         (!words.is_empty()).then_some(Line { number, words })
     };
@@ -46,6 +47,33 @@ pub(super) fn lines(text: &str) -> Vec<Line> {
         .zip(text.split(['\n', '\r']))
         .filter_map(line)
         .collect()
+}
+
+/// Takes from each line what stands before `GPU0 X`, such as a rank or a time, with any digits.
+pub(super) fn without_log_prefix(text: &str) -> Option<String> {
+    let prefix = text.lines().find_map(|line| {
+        let (before, after) = line.split_once("GPU0")?;
+        let is_row = without_colour(after).split_whitespace().next() == Some("X");
+        is_row.then(|| before.trim_end())
+    })?;
+    let is_digit = |c: char| c.is_ascii_digit();
+    let strip = |line: &'_ str| -> Option<usize> {
+        let mut rest = line;
+        for c in prefix.chars() {
+            rest = match c {
+                '0'..='9' => rest.trim_start_matches(is_digit),
+                _ if c.is_whitespace() => rest.trim_start(),
+                _ => rest.strip_prefix(c)?,
+            };
+        }
+        Some(line.len() - rest.len())
+    };
+    let lines = text.split_inclusive('\n');
+    Some(
+        lines
+            .map(|line| &line[strip(line.trim_end()).unwrap_or(0)..])
+            .collect(),
+    )
 }
 
 /// Removes `ESC [ 4 m` and its kin, also where the escape byte was lost or spelled out.

@@ -151,6 +151,13 @@ fn nearest_nics(topology: &Topology) -> Vec<String> {
     lines.push(String::new());
     lines.push(match topology.nccl_ib_hca() {
         Some(value) => format!("  export NCCL_IB_HCA='{value}'"),
+        None if topology
+            .devices
+            .iter()
+            .any(|device| device.fabric.is_some()) =>
+        {
+            "  No value of NCCL_IB_HCA is advised for these NICs".into()
+        }
         None => {
             "  NCCL_IB_HCA takes device names such as mlx5_0, as in the table's NIC legend".into()
         }

@@ -64,7 +64,7 @@ fn a_capture_keeps_the_findings_and_drops_what_identifies_the_machine() {
         )
         .file(
             "etc/nccl.conf",
-            "# ask on rack7-node3\nNCCL_RAS_ADDR=head5:28028\nNCCL_KEY secret1\n NCCL_IB_TC=300\n",
+            "# ask on rack7-node3\nNCCL_RAS_ADDR=head5:28028\nNCCL_KEY secret1\nNCCL_IB_TC=300\n",
         )
         .nvml(json!([{"uuid": "GPU-12ab34cd-5678-9abc-def0-123456789abc"}]))
         .environment(&[

@@ -146,3 +146,14 @@ fn two_good_gpus_and_no_nic_are_ready_for_one_host() {
         report.json
     );
 }
+
+#[test]
+fn bridged_hopper_cards_use_twelve_of_their_links() {
+    for (active, status) in [(12, "pass"), (8, "warn")] {
+        let link = |number| json!({"number": number, "active": number < active, "remote": null});
+        let gpu = json!({"model": "NVIDIA H100 NVL", "nvlinks": Vec::from_iter((0..18).map(link))});
+        Machine::new()
+            .nvml(json!([gpu]))
+            .expect("nvlink", status, &[]);
+    }
+}

@@ -9,6 +9,7 @@ mod machine;
 mod nics;
 mod paths;
 mod report;
+mod settings;
 mod software;
 
 use serde_json::json;

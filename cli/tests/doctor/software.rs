@@ -174,7 +174,7 @@ fn valid_settings_pass() {
         "NCCL_PROTO=^LL128",
         "NCCL_ALGO=ring;allreduce:^tree,nvls",
         "NCCL_SOCKET_IFNAME=^docker,lo",
-        "NCCL_IB_HCA==mlx5_0:1,mlx5_1:1",
+        "NCCL_IB_HCA==mlx5_0:1",
     ];
     Machine::new()
         .environment(&settings)

@@ -201,3 +201,21 @@ fn what_cannot_be_installed_is_explained_before_any_download() {
     );
     assert!(!home.path("request").exists());
 }
+
+#[test]
+fn a_prefix_with_a_tilde_makes_no_folder() {
+    let home = Home::new();
+    let by_option = home.install("--prefix=~/x", "").output().unwrap();
+    let by_variable = home
+        .install("", "")
+        .env("GPUCOMM_PREFIX", "~/x")
+        .output()
+        .unwrap();
+    for output in [by_option, by_variable] {
+        assert!(
+            String::from_utf8_lossy(&output.stderr).contains("the ~ in ~/x"),
+            "{output:?}"
+        );
+    }
+    assert!(!home.path("~").exists());
+}

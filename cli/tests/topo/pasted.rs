@@ -141,3 +141,43 @@ fn a_header_with_endless_columns_is_refused() {
     let text = columns.concat() + "\nGPU0 X";
     refused(&text, "line 1: more than 512 devices");
 }
+
+#[test]
+fn a_table_in_markdown_or_behind_a_logs_prefix_is_the_same_table() {
+    let behind = |prefix: &str| -> String {
+        let line = |(number, line): (usize, _)| {
+            format!("{}{line}\n", prefix.replace('#', &number.to_string()))
+        };
+        TABLE.lines().enumerate().map(line).collect()
+    };
+    let bold = TABLE
+        .replace("\nGPU0", "\n| **GPU0**")
+        .replace("\nNIC1", "\n| `NIC1`")
+        .replace('\t', " | ");
+    for text in [
+        bold,
+        behind("0: "),
+        behind("[1,0]<stdout>:"),
+        behind("2026-01-02 03:04:# INFO "),
+    ] {
+        assert_eq!(
+            printed(&text, &["--json"]),
+            printed(TABLE, &["--json"]),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_grace_tray_has_two_sockets() {
+    let tray = "GPU0 GPU1 NIC0 NIC1 CPU Affinity NUMA Affinity
+        GPU0 X NV18 SYS SYS 0-71 0,3-9
+        GPU1 NV18 X SYS SYS 72-143 1,19-25
+        NIC0 SYS SYS X SYS
+        NIC1 SYS SYS SYS X";
+    let text = printed(tray, &[]);
+    assert!(
+        text.contains("NUMA node 1") && !text.contains("Socket 2"),
+        "{text}"
+    );
+}

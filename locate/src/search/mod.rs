@@ -25,7 +25,7 @@ pub use self::report::Report;
 pub use self::toolkit::Toolkit;
 use crate::{ALLOW_INCOMPATIBLE, Component, Driver, Error, Version};
 
-/// A search for libraries and toolkits. It reads files, and runs none of them.
+/// A search for libraries and toolkits. It reads files, and runs no program but `pkg-config`.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Search {

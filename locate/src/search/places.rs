@@ -90,6 +90,7 @@ impl<'a> Places<'a> {
         places.environment();
         places.user();
         places.system();
+        places.foreign();
         places.list
     }
 
@@ -113,6 +114,18 @@ impl<'a> Places<'a> {
         }
         for (origin, site) in other_sites(self.machine) {
             self.site(&origin, &site);
+        }
+    }
+
+    /// What the variables of other tools name. CMake's may lead into `lib/cmake`.
+    fn foreign(&mut self) {
+        let variables = self.component.foreign_variables();
+        for name in variables.into_iter().chain(["CMAKE_PREFIX_PATH"]) {
+            for dir in self.machine.dirs(name) {
+                let cmake = dir.ancestors().take(2).find(|dir| dir.ends_with("cmake"));
+                let prefix = cmake.and_then(|cmake| cmake.ancestors().nth(2));
+                self.prefix(&Origin::Path(name), prefix.unwrap_or(&dir));
+            }
         }
     }
 

@@ -53,7 +53,11 @@ impl Search {
                     install.reason = format!("{} comes first", winner.lib_dir().display());
                 }
                 (Ok(()), Some(winner), _) => {
-                    install.reason = format!("the copy from {} comes first", winner.origin)
+                    install.reason = format!("the copy from {} comes first", winner.origin);
+                    if matches!(install.origin, Origin::Path(_)) {
+                        let home = component.variable("HOME");
+                        install.reason += &format!("; set {home} to use this one");
+                    }
                 }
                 (Ok(()), None, _) => {
                     install.reason = self.why_chosen(&install);

@@ -220,13 +220,31 @@ fn the_hpc_sdk_gives_its_newest_release_unless_a_module_names_one() {
 }
 
 #[test]
+fn a_copy_that_another_tool_names_is_used_or_listed_with_the_variable_to_set() {
+    let tree = Tree::new();
+    tree.prefix(Nccl, "/site/x", "2.21.5", "12.4");
+    for (name, value) in [
+        ("EBROOTNCCL", "/site/x"),
+        ("NCCL_DIR", "/site/x/lib/cmake/nccl"),
+    ] {
+        tree.assert_in(&tree.search().env(name, value).chosen(Nccl), "/site/x");
+    }
+    tree.prefix(Nccl, "/usr", "2.20.5", "12.4");
+    let others = tree.search().env("NCCL_ROOT", "/site/x").find(Nccl).others;
+    assert!(others[0].reason.contains("set NCCL_HOME"), "{others:?}");
+}
+
+#[test]
+#[ignore = "needs pkg-config"]
 fn a_pkg_config_file_names_both_folders() {
     let tree = Tree::new();
     tree.library(Nccl, "/odd place/l", "2.21.5", "12.4")
         .headers(Nccl, "/odd place/h", "2.21.5");
-    tree.write("/pc/nccl.pc", "prefix=/odd\\ place\nlibdir=${prefix}/l\nincludedir=${prefix}/h\n\nLibs: -L${libdir} -lnccl\n");
+    tree.write("/pc/nccl.pc", "Name: nccl\nDescription: -\nVersion: 2\nprefix=${pcfiledir}/../odd\\ place\nlibdir=${prefix}/l\nincludedir=${prefix}/h\n\nLibs: -L${libdir} -lnccl\nCflags: \\\n \"-I/odd place/h\" # ours\n");
     let install = tree.search().env("PKG_CONFIG_PATH", "/pc").chosen(Nccl);
-    tree.assert_at(&install, "/odd place/l", "/odd place/h");
+    let real = |path: &std::path::Path| path.canonicalize().unwrap();
+    assert_eq!(real(install.lib_dir()), tree.path("/odd place/l"));
+    assert_eq!(install.include.unwrap().dir, tree.path("/odd place/h"));
 }
 
 #[test]

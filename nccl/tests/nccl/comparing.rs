@@ -221,7 +221,7 @@ fn with_registered_memory_a_call_that_differs_is_never_launched() {
     patient(2).run(|job| {
         let comm = connect(job)?.0;
         let mut values = comm.alloc::<f32>(8)?;
-        let _registration = comm.register(&mut values)?;
+        let _registration = comm.register(&values)?;
         (0..3).try_for_each(|_| comm.all_reduce_in_place(&mut values.slice(..4)?, Sum))?;
         if job.rank() == 0 {
             comm.all_reduce_in_place(&mut values.slice(..4)?, Sum)?;

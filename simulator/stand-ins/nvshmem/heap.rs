@@ -7,7 +7,6 @@ use super::{INVALID_VALUE, World, fatal, team, world};
 use crate::ffi::{self, Failure, Result, Status, ensure, lock, new_handle};
 use crate::memory::{self, ALIGNMENT, Address, Kind};
 use crate::os::Pages;
-use crate::settings::{NvshmemMode, SETTINGS};
 use crate::{fault, mail, task};
 
 pub struct Block {

@@ -62,8 +62,15 @@ fn on_an_nvshmem_that_lacks_later_functions() {
     let run = simulate("-n 3", "GPUCOMM_SIM_NVSHMEM=2.11.0 scenarios nvshmem");
     let lines = run.printed(&[]).stdout.lines();
     let skipped = Vec::from_iter(lines.filter(|line| line.contains("loaded 2.11")));
-    let is_later = |line: &&str| ["_half_", "_bfloat16_", "_mc_ptr"].iter().any(|it| line.contains(it));
-    assert!(!skipped.is_empty() && skipped.iter().all(is_later), "{skipped:#?}");
+    let is_later = |line: &&str| {
+        ["_half_", "_bfloat16_", "_mc_ptr"]
+            .iter()
+            .any(|it| line.contains(it))
+    };
+    assert!(
+        !skipped.is_empty() && skipped.iter().all(is_later),
+        "{skipped:#?}"
+    );
 }
 
 #[test]

@@ -18,8 +18,12 @@
 #define __global__ __device__
 #define __constant__
 #define __forceinline__ inline
-/* Only device functions use this. */
+/* Only device functions use these. NVSHMEM 2.6 has PTX that is no valid assembly for the host. */
 #define double2 double
+#ifdef __cplusplus
+#define asm
+#define volatile(...)
+#endif
 
 typedef struct CUstream_st *cudaStream_t;
 typedef struct CUevent_st *cudaEvent_t;
