@@ -59,6 +59,15 @@ fn large_sums_are_right_with_another_number_of_blocks() {
 }
 
 #[test]
+fn a_world_with_many_blocks_has_room_for_their_duplicates() {
+    let simulation = multicast(2, "3.7.0").env("NVSHMEM_MAX_CTAS", "64");
+    simulation.run(|job| {
+        let world = World::init(job)?;
+        sum(&world, &world.team(), LARGE)
+    });
+}
+
+#[test]
 fn a_large_collect_may_come_before_a_large_sum() {
     multicast(4, "3.4.5").run(|job| {
         let (world, stream) = (World::init(job)?, job.device()?.new_stream()?);

@@ -9,7 +9,9 @@ use gpucomm_bootstrap::process::Effect;
 use nvshmem_sys::Library;
 
 use super::plugin;
-use super::settings::{HEAP_SIZE, INTERFACE, Limits, TRANSPORT, Variables};
+use super::settings::{
+    HEAP_SIZE, INTERFACE, Limits, MAX_TEAMS, TRANSPORT, Variables, team_table_size,
+};
 use crate::{Error, Options, Result};
 
 static IS_CLAIMED: AtomicBool = AtomicBool::new(false);
@@ -62,6 +64,11 @@ impl Claim {
         if FROZEN.get().is_none() {
             if job.local_size() == job.size() {
                 variables.entry(INTERFACE.into()).or_insert("lo".into());
+            }
+            if let Some(slots) = team_table_size(&variables, library.version()) {
+                variables
+                    .entry(MAX_TEAMS.into())
+                    .or_insert(slots.to_string());
             }
             variables.extend(
                 options

@@ -16,7 +16,7 @@ pub(crate) const TRANSPORT: &str = "NVSHMEM_REMOTE_TRANSPORT";
 pub(crate) const INTERFACE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 const GRANULARITY: &str = "NVSHMEM_CUMEM_GRANULARITY";
 const REDUCE_SCRATCH: &str = "NVSHMEM_REDUCE_SCRATCH_SIZE";
-const MAX_TEAMS: &str = "NVSHMEM_MAX_TEAMS";
+pub(crate) const MAX_TEAMS: &str = "NVSHMEM_MAX_TEAMS";
 const MAX_BLOCKS: &str = "NVSHMEM_MAX_CTAS";
 
 /// Settings that take a size, each with its least value.
@@ -106,8 +106,7 @@ impl Limits {
             Some(&slots) => [slots, slots.max(64)],
             None if since(3, 9) => [256; 2],
             None if since(3, 6) => [32, 128],
-            None if since(2, 9) => [32, 64],
-            None => [20; 2],
+            None => [32, 64],
         };
         // A team has room for this many duplicates.
         let multicast_blocks = number(MAX_BLOCKS, 16);
@@ -135,6 +134,16 @@ impl Limits {
     pub fn team_slots(&self, has_multicast: bool) -> u64 {
         self.team_table[usize::from(has_multicast)].saturating_sub(12)
     }
+}
+
+/// The value for `NVSHMEM_MAX_TEAMS`, where the library's default is too small: for a mesh up to
+/// 2.8, and from 3.5 for the duplicates that it makes at its start when it is given more blocks.
+pub(crate) fn team_table_size(variables: &Variables, version: Version) -> Option<u64> {
+    if version < Version::new(2, 9, 0) {
+        return Some(32);
+    }
+    let blocks: u64 = variables.get(MAX_BLOCKS)?.trim().parse().ok()?;
+    (blocks > 16 && version >= Version::new(3, 5, 0)).then(|| blocks.clamp(32, 128) * 8)
 }
 
 fn is_true(text: &str) -> bool {

@@ -18,6 +18,15 @@ pub(super) const TEAM_SLOTS: u64 = 3;
 /// also has their first member.
 pub(crate) type Ledger = BTreeMap<(nvshmem_team_t, Option<usize>), u64>;
 
+/// The table as all members of a team have it together.
+struct Count {
+    /// `None` if more slots are entered than there are.
+    free: Option<u64>,
+    /// The most slots that one member asks for.
+    needs: u64,
+    split_teams: usize,
+}
+
 impl Runtime {
     /// From 3.5, duplicates come and go with their team. Earlier releases make them in its first
     /// large reduction.
@@ -45,8 +54,7 @@ impl Runtime {
         TEAM_SLOTS + u64::from(is_duplicated) * self.duplicate_slots(members)
     }
 
-    /// How many slots are free on all members of `team`, and the most that one of them `needs`.
-    fn count_slots(&self, team: &TeamState, needs: u64) -> Result<(Option<u64>, u64)> {
+    fn count_slots(&self, team: &TeamState, needs: u64) -> Result<Count> {
         let mut mine = self.duplicates.lock().clone();
         for team in &*self.split_teams.lock() {
             mine.insert((team.handle, None), self.split_slots(&team.members));
@@ -67,20 +75,27 @@ impl Runtime {
                 *known = slots.max(*known);
             }
         }
-        Ok((size.checked_sub(taken.values().sum()), needs))
+        let is_split = |(handle, first): &&(_, Option<_>)| {
+            *handle > team_state::SAME_MYPE_NODE && first.is_none()
+        };
+        Ok(Count {
+            free: size.checked_sub(taken.values().sum()),
+            needs,
+            split_teams: taken.keys().filter(is_split).count(),
+        })
     }
 
     /// Fails on all members of `parent` unless there is room for a team on each axis of a split.
     /// `teams` has the members of this PE's, which are none if it is left out.
     pub fn check_room(&self, parent: &TeamState, teams: &[Vec<usize>]) -> Result<()> {
         let needs = teams.iter().map(|team| self.split_slots(team)).sum();
-        let (free, needs) = self.count_slots(parent, needs)?;
-        let free = free.unwrap_or(0);
-        if free >= needs {
+        let count = self.count_slots(parent, needs)?;
+        let free = count.free.unwrap_or(0);
+        if free >= count.needs {
             return Ok(());
         }
-        let slots = needs.div_ceil(teams.len() as u64);
-        let limit = self.split_teams.lock().len() + (free / slots) as usize;
+        let slots = count.needs.div_ceil(teams.len() as u64);
+        let limit = count.split_teams + (free / slots) as usize;
         Err(Error::TooManyTeams { limit, slots })
     }
 
@@ -97,7 +112,7 @@ impl Runtime {
         let key = (team.handle, Some(team.members[0]));
         let slots = self.duplicate_slots(&team.members);
         *self.duplicates.lock().entry(key).or_default() += slots;
-        let fits = self.count_slots(team, 0)?.0.is_some();
+        let fits = self.count_slots(team, 0)?.free.is_some();
         if fits {
             // NVSHMEM makes them as it makes any team, while it waits for the whole GPU.
             self.in_step(|| self.drain_all(team))?;

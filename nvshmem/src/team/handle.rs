@@ -156,9 +156,13 @@ impl World {
     ///
     /// # Errors
     ///
-    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS.
+    /// Returns [`Error::NeedsMps`](crate::Error::NeedsMps) if PEs share a GPU without MPS, and
+    /// [`Error::Library`](crate::Error::Library) with NVSHMEM 2, which puts each PE into a team of
+    /// its own instead.
     #[doc(alias = "NVSHMEM_TEAM_SHARED")]
     pub fn shared_team(&self) -> Result<Team> {
+        let since = crate::Version::new(3, 0, 0);
+        self.runtime.library.require("shared_team", since)?;
         self.predefined("shared_team", team_state::SHARED)
     }
 

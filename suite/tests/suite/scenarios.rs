@@ -63,7 +63,7 @@ fn on_an_nvshmem_that_lacks_later_functions() {
     let lines = run.printed(&[]).stdout.lines();
     let skipped = Vec::from_iter(lines.filter(|line| line.contains("loaded 2.11")));
     let is_later = |line: &&str| {
-        ["_half_", "_bfloat16_", "_mc_ptr"]
+        ["_half_", "_bfloat16_", "_mc_ptr", "shared_team"]
             .iter()
             .any(|it| line.contains(it))
     };

@@ -10,15 +10,20 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     let (world, all) = (&f.world, f.world.team());
     let everyone: Vec<usize> = (0..f.n).collect();
 
-    suite.scenario("team/predefined", || {
+    suite.scenario("team/shared", || {
         f.need_mps()?;
         let probe = Probe::new(f)?;
-        probe.expect(&all, &everyone)?;
         let mut mapped = Vec::new();
         for pe in 0..f.n {
             mapped.extend(probe.words.peer_ptr(pe)?.map(|_| pe));
         }
-        probe.expect(&world.shared_team()?, &mapped)?;
+        probe.expect(&world.shared_team()?, &mapped)
+    });
+
+    suite.scenario("team/predefined", || {
+        f.need_mps()?;
+        let probe = Probe::new(f)?;
+        probe.expect(&all, &everyone)?;
         let (node, across) = (world.node_team()?, world.cross_node_team()?);
         ensure!(
             node.n_pes() * across.n_pes() == f.n,
