@@ -75,7 +75,7 @@ fn verdict(result: Result<()>) -> ExitCode {
 
 fn install_all(args: &Args, prefix: &Path) -> Result<()> {
     let installer = Installer::find(args.from)?;
-    let host = Host::detect(installer.source);
+    let host = Host::detect(installer.source == Source::Conda);
     let cuda = args.cuda.map(|cuda| cuda.major);
     let plans = args
         .libraries

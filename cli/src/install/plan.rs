@@ -4,7 +4,6 @@ use anyhow::{Result, bail};
 use gpucomm_locate::{ALLOW_INCOMPATIBLE, Combination, Component, Driver, Search, Status, Version};
 use itertools::Itertools;
 
-use super::installer::Source;
 use crate::compat::Build;
 use crate::machine::Nvml;
 
@@ -24,7 +23,7 @@ pub(super) struct Host {
 }
 
 impl Host {
-    pub fn detect(source: Source) -> Self {
+    pub fn detect(uses_conda: bool) -> Self {
         let search = Search::new();
         Self {
             driver: Driver::query().or_else(|| search.detected_driver()),
@@ -34,7 +33,7 @@ impl Host {
                 .ok()
                 .and_then(|toolkits| toolkits.first()?.version),
             allows_incompatible: search.allows_incompatible(),
-            uses_conda: source == Source::Conda,
+            uses_conda,
         }
     }
 }

@@ -3,20 +3,12 @@
 //! A team takes the lowest slot that is free on all its members. With multicast, each block of a
 //! large reduction but the first needs a duplicate of the team.
 
-use std::collections::BTreeMap;
-
-use nvshmem_sys::nvshmem_team_t;
-
-use super::{Runtime, TeamState, team_state};
+use super::team_state::{self, Ledger};
+use super::{Runtime, TeamState};
 use crate::{Error, Result, Version};
 
 /// A split team takes one slot itself, and up to two for internal subteams.
 pub(super) const TEAM_SLOTS: u64 = 3;
-
-/// Slots by the handle of the team that took them. Teams that have the same handle have no member
-/// in common, and share their slots too, unless they took them at different times. The key of those
-/// also has their first member.
-pub(crate) type Ledger = BTreeMap<(nvshmem_team_t, Option<usize>), u64>;
 
 /// The table as all members of a team have it together.
 struct Count {

@@ -16,7 +16,7 @@ use super::registry::Registry;
 use super::release::Releases;
 use super::scratch::Scratch;
 use super::settings::Limits;
-use super::slots::Ledger;
+use super::team_state::Ledger;
 use super::{Calls, Release, SplitTeam, TeamState};
 use crate::ffi::refuse_capture;
 use crate::{Error, Result};

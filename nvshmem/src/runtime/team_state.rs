@@ -1,5 +1,6 @@
 //! The state of one team.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{OnceLock, Weak};
 
@@ -40,6 +41,11 @@ impl TeamState {
         exchange(&self.channel, name, mine)
     }
 }
+
+/// Slots of NVSHMEM's table, by the handle of the team that took them. Teams that have the same
+/// handle have no member in common, and share their slots too, unless they took them at different
+/// times. The key of those also has their first member.
+pub(crate) type Ledger = BTreeMap<(nvshmem_team_t, Option<usize>), u64>;
 
 /// A split team of this PE that the library still holds.
 #[derive(Debug)]
