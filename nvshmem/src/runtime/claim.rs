@@ -76,7 +76,7 @@ impl Claim {
                     .map(|bytes| (HEAP_SIZE.into(), bytes.to_string())),
             );
             variables.extend(chosen);
-            // NVSHMEM takes this name for no transport at all, and has a switch of its own for IBGDA.
+            // To NVSHMEM this name means no transport, and IBGDA has a switch of its own.
             let transport = variables.get(TRANSPORT);
             if transport.is_some_and(|name| name.eq_ignore_ascii_case("ibgda")) {
                 let switch = variables.entry("NVSHMEM_IB_ENABLE_IBGDA".into());

@@ -122,7 +122,7 @@ impl Team {
         })
     }
 
-    /// A reduce-scatter for which NVSHMEM's own is missing, fails an assertion or gives wrong numbers.
+    /// A reduce-scatter where NVSHMEM's own is missing, fails an assertion or gives wrong numbers.
     /// Each block is reduced into `dst` in turn, and its owner puts the result aside meanwhile.
     fn reduce_by_blocks<T: Element>(
         &self,
