@@ -170,11 +170,19 @@ impl Team {
         const CALL: &str = "nvshmem_team_split_strided";
         let (runtime, parent) = (self.runtime(), &self.state);
         let split = runtime.library.nvshmem_team_split_strided()?;
+        // Up to 3.0, NVSHMEM counts the stride in PEs of the world.
+        let spacing = match *parent.members {
+            [first, second, ..] if runtime.library.version() < Version::new(3, 1, 0) => {
+                second - first
+            }
+            _ => 1,
+        };
         let mut mine = None;
         for &part in parts {
             let _guard = parent.channel.uninterruptible(CALL);
             let _calls = runtime.calls.lock();
-            let [start, stride, size] = [part.start, part.stride, part.size].map(|n| n as c_int);
+            let [start, stride, size] =
+                [part.start, part.stride * spacing, part.size].map(|n| n as c_int);
             let (defaults, mut handle) = (std::ptr::null(), -1);
             // SAFETY: all members make this same call with a part that fits, while the parent is
             // idle, and there is room for the team.

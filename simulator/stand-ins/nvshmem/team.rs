@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{INVALID_VALUE, World, fatal, machine, world};
 use crate::ffi::{self, Failure, Out, Result, Status, ensure, lock, new_handle};
 use crate::mail::{Peers, Topic};
+use crate::settings::{SETTINGS, Version};
 use crate::task;
 
 pub type Id = c_int;
@@ -139,6 +140,17 @@ extern "C" fn nvshmem_team_split_strided(
         }
         out.set(INVALID)?;
         let parent = world.team(parent)?;
+        // Up to 3.0 the stride counts PEs of the world.
+        let spacing = match parent.members[..] {
+            [first, second, ..] if SETTINGS.nvshmem < Version(3, 1, 0) => (second - first) as c_int,
+            _ => 1,
+        };
+        ensure!(
+            size == 1 || stride % spacing == 0,
+            INVALID_VALUE,
+            "stride {stride} leads to PEs outside the parent"
+        );
+        let stride = if size == 1 { stride } else { stride / spacing };
         let last = i64::from(start) + i64::from(stride) * (i64::from(size) - 1);
         ensure!(
             start >= 0 && stride > 0 && size > 0 && last < parent.host.size as i64,

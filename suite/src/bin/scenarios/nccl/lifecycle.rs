@@ -367,6 +367,8 @@ fn uneven_counts(f: &Fixture) -> Result<()> {
     f.needs_two_ranks()?;
     require(f.job.is_checked(), "comparing is switched off")?;
     let comm = connect(f, Config::new())?;
+    // A rank that is still connecting would get the error there.
+    f.job.barrier()?;
     let (send, mut recv) = (vec![1; f.size], vec![1; f.size]);
     recv[0] += usize::from(f.rank == 1);
     let (src, mut dst) = (f.ones(f.size)?, f.zeros::<u32>(recv.iter().sum())?);
