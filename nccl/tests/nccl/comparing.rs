@@ -106,10 +106,8 @@ fn transfers_and_the_collectives_made_of_them_are_compared() {
             (receiver, "rank 0 called send(2 f32), rank 1 recv(2 i32)"),
             (sender, "rank 1 called send(3 f32), rank 0 recv(2 f32)"),
             (uneven, "rank 0 sends 1 elements to rank 1, which expects 2"),
-            (
-                order,
-                "rank 0 called send(1 f32), rank 1 a part of a collective",
-            ),
+            // Both of the two transfers differ, and either may be found first.
+            (order, "a part of a collective"),
         ],
     );
 }
