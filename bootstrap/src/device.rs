@@ -12,7 +12,19 @@ pub fn require_driver() -> Result<()> {
     driver().map(drop).ok_or(Error::NoDriver)
 }
 
-pub(crate) fn driver() -> Option<&'static libloading::Library> {
+/// A function that cudarc knows only if it is built for certain releases of CUDA.
+///
+/// # Safety
+///
+/// `F` is the function's type.
+pub(crate) unsafe fn function<F: Copy>(name: &str) -> Option<F> {
+    // SAFETY: the caller vouches for the type, and the driver is never unloaded.
+    unsafe { driver()?.get(name) }
+        .ok()
+        .map(|function| *function)
+}
+
+fn driver() -> Option<&'static libloading::Library> {
     static DRIVER: OnceLock<Option<libloading::Library>> = OnceLock::new();
     let driver = DRIVER.get_or_init(|| {
         ["libcuda.so", "libcuda.so.1"].into_iter().find_map(|name| {

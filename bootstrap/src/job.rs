@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Launcher, Result,
-    backend::{Channel, Operation},
+    backend::{Channel, Exchange, Operation},
     control::{Joined, Session},
     device, gpu, launch,
     process::{self, RankMark},
@@ -32,6 +32,22 @@ struct Inner {
     local: (usize, usize),
     /// The job that the survivors have made of this one. There is never a second.
     successor: Mutex<Option<Job>>,
+}
+
+impl Drop for Inner {
+    /// A graph may have had the last handle of a communicator, and no later call would close it.
+    fn drop(&mut self) {
+        gpu::let_go_of_all_graphs();
+    }
+}
+
+/// A job as the owner of an exchange, which may outlive the call that began it.
+struct Owner(Job);
+
+impl AsRef<Channel> for Owner {
+    fn as_ref(&self) -> &Channel {
+        self.0.channel()
+    }
 }
 
 /// What the survivors of a job inherit from it.
@@ -146,7 +162,23 @@ impl Job {
     /// # Ok(()) }
     /// ```
     pub fn all_gather(&self, value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.channel().gather(Operation::named("all_gather"), value)
+        self.begin(Operation::named("all_gather"), value)?.wait()
+    }
+
+    /// [`all_gather`](Self::all_gather) for a task, on any executor.
+    ///
+    /// This rank takes part when it makes the call, whether or not it awaits the future. The same goes
+    /// for the other futures of a job.
+    ///
+    /// # Errors
+    ///
+    /// The future fails as the blocking call does.
+    pub fn all_gather_async(
+        &self,
+        value: &[u8],
+    ) -> impl Future<Output = Result<Vec<Vec<u8>>>> + Send + use<> {
+        let exchange = self.begin(Operation::named("all_gather"), value);
+        async { exchange?.wait_async().await }
     }
 
     /// Gives every rank the `value` of `root`, of up to 1 MiB. Collective and blocking.
@@ -168,13 +200,31 @@ impl Job {
     /// # Ok(()) }
     /// ```
     pub fn broadcast(&self, root: usize, value: &[u8]) -> Result<Vec<u8>> {
+        Ok(self.begin_broadcast(root, value)?.wait()?.swap_remove(root))
+    }
+
+    /// [`broadcast`](Self::broadcast) for a task.
+    ///
+    /// # Errors
+    ///
+    /// The future fails as the blocking call does.
+    pub fn broadcast_async(
+        &self,
+        root: usize,
+        value: &[u8],
+    ) -> impl Future<Output = Result<Vec<u8>>> + Send + use<> {
+        let exchange = self.begin_broadcast(root, value);
+        async move { Ok(exchange?.wait_async().await?.swap_remove(root)) }
+    }
+
+    fn begin_broadcast(&self, root: usize, value: &[u8]) -> Result<Exchange<Owner>> {
         self.channel().job_rank(root)?;
         let operation = Operation {
             root: Some(root),
             ..Operation::named("broadcast")
         };
         let value = if root == self.rank() { value } else { &[] };
-        Ok(self.channel().gather(operation, value)?.swap_remove(root))
+        self.begin(operation, value)
     }
 
     /// Returns when every rank has called it. It does not wait for any GPU.
@@ -189,7 +239,19 @@ impl Job {
     ///   first.
     /// - [`Error::Forked`](crate::Error::Forked) in the child of a `fork`.
     pub fn barrier(&self) -> Result<()> {
-        self.channel().exchange("barrier", &()).map(drop)
+        self.begin(Operation::named("barrier"), &[])?.wait()?;
+        gpu::let_go_of_graphs();
+        Ok(())
+    }
+
+    /// [`barrier`](Self::barrier) for a task.
+    ///
+    /// # Errors
+    ///
+    /// The future fails as the blocking call does.
+    pub fn barrier_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let exchange = self.begin(Operation::named("barrier"), &[]);
+        async { exchange?.wait_async().await.map(drop) }
     }
 
     /// Reports whether the job is still healthy. It does not block, and is cheap enough for every
@@ -262,7 +324,22 @@ impl Job {
     /// Opens a channel among all ranks. Collective. Messages call it by `kind`.
     #[doc(hidden)]
     pub fn open_channel(&self, kind: &'static str) -> Result<Channel> {
-        self.channel().duplicate(kind)
+        self.begin_to_open(kind)?()
+    }
+
+    /// Takes this rank's turn in [`open_channel`](Self::open_channel). The result waits for the others.
+    #[doc(hidden)]
+    pub fn begin_to_open(
+        &self,
+        kind: &'static str,
+    ) -> Result<impl FnOnce() -> Result<Channel> + Send + use<>> {
+        let exchange = self.begin(Operation::named(kind), &[])?;
+        let open = self.channel().duplicate(kind);
+        Ok(move || exchange.wait().map(|_| open()))
+    }
+
+    fn begin(&self, operation: Operation, value: &[u8]) -> Result<Exchange<Owner>> {
+        Exchange::begin(Owner(self.clone()), operation, value)
     }
 
     fn channel(&self) -> &Channel {

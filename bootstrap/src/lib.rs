@@ -32,6 +32,7 @@ pub mod process;
 mod ranks;
 mod recovery;
 
+pub use backend::{Work, WorkError};
 pub use builder::JobBuilder;
 pub use error::{Error, Result};
 pub use job::Job;

@@ -58,6 +58,29 @@ impl Operation {
         self.count > 0 && self.name == Self::PART.name
     }
 
+    /// `==` for the path of every call. Being inlined, it lets `self` stay in registers.
+    #[inline(always)]
+    pub(crate) fn repeats(&self, earlier: &Self) -> bool {
+        let is_same = |a: &str, b: &str| std::ptr::eq(a, b) || a == b;
+        let Self {
+            name,
+            count,
+            dtype,
+            op,
+            root,
+            others_in_group,
+            memory,
+        } = *self;
+        (count, root, others_in_group) == (earlier.count, earlier.root, earlier.others_in_group)
+            && is_same(name, earlier.name)
+            && is_same(dtype, earlier.dtype)
+            && is_same(op, earlier.op)
+            && match memory {
+                Memory::Any => matches!(earlier.memory, Memory::Any),
+                named => named == earlier.memory,
+            }
+    }
+
     /// An operation without arguments.
     pub const fn named(name: &'static str) -> Self {
         Self {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut};
 
-use crate::lease::{Access, check_home, take_event};
+use crate::lease::{Access, check_context, check_home, take_event};
 use crate::stream::is_created;
 use crate::{Element, Error, Lease, Region};
 
@@ -34,6 +34,13 @@ pub unsafe trait Buffer {
     /// - [`Error::Cuda`] if the CUDA driver fails.
     fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error>;
 
+    /// As [`lease`](Self::lease), for a buffer that has no region, while `stream` is being captured.
+    /// The lease orders nothing.
+    #[doc(hidden)]
+    fn lease_for_graph<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+        self.lease(stream)
+    }
+
     /// A handle that keeps the memory alive beyond this borrow, if the buffer is reference-counted.
     /// Graphs, registration and pinning need one.
     fn region(&self) -> Option<Region> {
@@ -59,7 +66,10 @@ pub unsafe trait BufferMut: Buffer {
 #[inline(always)]
 fn prepare(home: &CudaStream, stream: &CudaStream) -> Result<(), Error> {
     check_home(home, stream)?;
-    Ok(stream.context().check_err()?)
+    if home.context().is_managing_stream_synchronization() {
+        stream.context().check_err()?;
+    }
+    Ok(())
 }
 
 /// # Safety
@@ -72,8 +82,8 @@ unsafe fn read<'a, T: Element>(
 ) -> Result<Lease<'a>, Error> {
     let home = buffer.stream();
     prepare(home, stream)?;
-    let (ptr, tracking) = buffer.device_ptr(stream);
-    let access = take_event(tracking).map(Access::Read);
+    let mut lent = buffer.device_ptr(stream);
+    let (ptr, access) = (lent.0, take_event(&mut lent.1).map(Access::Read));
     // SAFETY: cudarc's own types report their true extent and are freed in the order of `home`.
     unsafe { Lease::tracked(ptr, access, buffer.len(), T::TYPE, Some(home), stream) }
 }
@@ -93,8 +103,8 @@ unsafe fn write<'a, T: Element>(
     // allocation, which the exclusive borrow below does not cover.
     let home: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
     prepare(home, stream)?;
-    let (ptr, tracking) = buffer.device_ptr_mut(stream);
-    let access = take_event(tracking).map(Access::Write);
+    let mut lent = buffer.device_ptr_mut(stream);
+    let (ptr, access) = (lent.0, take_event(&mut lent.1).map(Access::Write));
     // Each writer waits for the write event before it replaces it, and a created home stream keeps
     // tracking on. Then that event is enough, and the home stream can compute meanwhile.
     let event_suffices = is_whole
@@ -106,6 +116,24 @@ unsafe fn write<'a, T: Element>(
     // SAFETY: cudarc's own types report their true extent, and the free waits either for `home`
     // or for the event.
     unsafe { Lease::tracked(ptr, access, len, T::TYPE, home, stream) }
+}
+
+/// # Safety
+///
+/// `buffer` is one of cudarc's own slices or views.
+unsafe fn for_graph<'a, T: Element>(
+    buffer: &'a impl DevicePtr<T>,
+    stream: &CudaStream,
+) -> Result<Lease<'a>, Error> {
+    let home = buffer.stream();
+    check_context(home.context(), stream)?;
+    // cudarc gives the address only with a wait for earlier work, which would spoil the capture.
+    if home.context().is_managing_stream_synchronization() {
+        return Err(Error::NotCounted);
+    }
+    // SAFETY: cudarc's own types report their true extent. The lease counts as tracked, so it is used
+    // only where the program has vouched that the slice outlives the graph.
+    Ok(unsafe { Lease::unordered(buffer.device_ptr(home).0, buffer.len(), T::TYPE) })
 }
 
 // SAFETY: the lease takes its length and type from the slice.
@@ -121,6 +149,11 @@ unsafe impl<T: Element> Buffer for CudaSlice<T> {
     fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
         // SAFETY: `self` is cudarc's.
         unsafe { read(self, stream) }
+    }
+
+    fn lease_for_graph<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+        // SAFETY: `self` is cudarc's.
+        unsafe { for_graph(self, stream) }
     }
 }
 
@@ -147,6 +180,11 @@ unsafe impl<T: Element> Buffer for CudaView<'_, T> {
         // SAFETY: `self` is cudarc's.
         unsafe { read(self, stream) }
     }
+
+    fn lease_for_graph<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+        // SAFETY: `self` is cudarc's.
+        unsafe { for_graph(self, stream) }
+    }
 }
 
 // SAFETY: the lease takes its length and type from the view.
@@ -163,6 +201,11 @@ unsafe impl<T: Element> Buffer for CudaViewMut<'_, T> {
         // SAFETY: `self` is cudarc's.
         unsafe { read(self, stream) }
     }
+
+    fn lease_for_graph<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+        // SAFETY: `self` is cudarc's.
+        unsafe { for_graph(self, stream) }
+    }
 }
 
 // SAFETY: every bit pattern is a valid `Element`.
@@ -174,39 +217,32 @@ unsafe impl<T: Element> BufferMut for CudaViewMut<'_, T> {
     }
 }
 
-// SAFETY: every call goes to `B`.
-unsafe impl<B: Buffer + ?Sized> Buffer for &B {
-    type Element = B::Element;
+macro_rules! forward {
+    ($($pointer:ty),*) => {$(
+        // SAFETY: every call goes to `B`.
+        unsafe impl<B: Buffer + ?Sized> Buffer for $pointer {
+            type Element = B::Element;
 
-    fn element_count(&self) -> usize {
-        B::element_count(self)
-    }
+            fn element_count(&self) -> usize {
+                B::element_count(self)
+            }
 
-    fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
-        B::lease(self, stream)
-    }
+            fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+                B::lease(self, stream)
+            }
 
-    fn region(&self) -> Option<Region> {
-        B::region(self)
-    }
+            fn lease_for_graph<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+                B::lease_for_graph(self, stream)
+            }
+
+            fn region(&self) -> Option<Region> {
+                B::region(self)
+            }
+        }
+    )*};
 }
 
-// SAFETY: every call goes to `B`.
-unsafe impl<B: Buffer + ?Sized> Buffer for &mut B {
-    type Element = B::Element;
-
-    fn element_count(&self) -> usize {
-        B::element_count(self)
-    }
-
-    fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
-        B::lease(self, stream)
-    }
-
-    fn region(&self) -> Option<Region> {
-        B::region(self)
-    }
-}
+forward!(&B, &mut B, Arc<B>);
 
 // SAFETY: every call goes to `B`.
 unsafe impl<B: BufferMut + ?Sized> BufferMut for &mut B {

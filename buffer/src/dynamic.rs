@@ -75,6 +75,10 @@ unsafe impl<B: Buffer> Buffer for Dynamic<B> {
         self.buffer.lease(stream)?.cast(self.data_type)
     }
 
+    fn lease_for_graph<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, Error> {
+        self.buffer.lease_for_graph(stream)?.cast(self.data_type)
+    }
+
     fn region(&self) -> Option<Region> {
         self.buffer.region()?.cast(self.data_type).ok()
     }

@@ -48,12 +48,23 @@ pub enum Error {
         data_type: DataType,
     },
 
-    /// The operation would be captured in a graph that does not keep the buffer alive.
+    /// A stream is being captured, and the call cannot be a part of that graph.
     #[error(
-        "a stream is being captured in a graph that would not keep the buffer alive; end the \
-         capture, or for NCCL use `Communicator::capture`"
+        "a stream is being captured in a graph, which cannot hold this call; make it before the \
+         capture begins or after it has ended"
     )]
     Capturing,
+
+    /// The operation would be captured in a graph that cannot keep the buffer alive.
+    #[error(
+        "the stream is being captured in a graph that cannot keep a cudarc slice alive; use \
+         `Shared::new(slice)`, or turn cudarc's event tracking off and call `allow_slices_in_graphs`"
+    )]
+    NotCounted,
+
+    /// A [`Lent`](crate::Lent) buffer was given to an operation on another stream.
+    #[error("the buffer is lent to a side stream; use it on the stream that came with it")]
+    Lent,
 
     /// The buffer is a tensor of some buckets that are being reduced.
     #[error(

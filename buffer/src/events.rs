@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DriverError};
 
 use crate::lease::take_event;
-use crate::stream::{Event, bind, on_any_thread};
+use crate::stream::{Event, bind};
 
 /// The two events of a cudarc slice.
 #[derive(Debug)]
@@ -41,8 +41,11 @@ impl Events {
     ///
     /// The slice outlives the result, or is given to [`keep`](Self::keep).
     pub unsafe fn of<T>(slice: &mut CudaSlice<T>, home: &CudaStream) -> Option<Self> {
-        let read = take_event(slice.device_ptr(home).1)?;
-        Some(Self::new(read, take_event(slice.device_ptr_mut(home).1)?))
+        let read = take_event(&mut slice.device_ptr(home).1)?;
+        Some(Self::new(
+            read,
+            take_event(&mut slice.device_ptr_mut(home).1)?,
+        ))
     }
 
     pub fn keep<T: 'static>(&self, alias: Alias<T>) {
@@ -75,6 +78,6 @@ impl Events {
     pub fn keep_last_read(&self, home: &CudaStream) -> Result<(), DriverError> {
         bind(home.context())?;
         // SAFETY: the event lives as long as `self`, and the stream is borrowed.
-        unsafe { self.read.hold_back(on_any_thread(home.cu_stream())) }
+        unsafe { self.read.hold_back(home.cu_stream()) }
     }
 }

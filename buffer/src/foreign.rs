@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::CudaStream;
 use parking_lot::Mutex;
 
-use crate::stream::Marker;
+use crate::stream::{Marker, on_any_thread};
 
 /// How long a drop waits. The stream may be waiting for a rank that waits for this one.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -56,7 +56,7 @@ impl Drop for AfterStream {
     fn drop(&mut self) {
         let marked = Marker::new(self.stream.context()).and_then(|mut marker| {
             // SAFETY: the stream is live, and this is its context.
-            unsafe { marker.set(self.stream.cu_stream()) }.map(|()| marker)
+            unsafe { marker.set(on_any_thread(self.stream.cu_stream())) }.map(|()| marker)
         });
         let marker = match marked {
             Ok(marker) => marker,

@@ -1,10 +1,12 @@
 //! The use of a buffer by one operation on one stream.
 
-use cudarc::driver::sys::CUdeviceptr;
+use std::ops::Range;
+
+use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, SyncOnDrop, result};
 
-use crate::stream::{Event, bind, is_same, on_any_thread, order, refuse_capture};
-use crate::{DataType, Error};
+use crate::stream::{Event, bind, order, refuse_capture};
+use crate::{DataType, Error, check_range};
 
 /// The use of a buffer by one operation on one stream.
 ///
@@ -15,6 +17,8 @@ use crate::{DataType, Error};
 /// cannot protect work on other streams: it may be off, it turns itself off with the last stream,
 /// and a second reader replaces the first one's event. So a lease on another stream starts after
 /// the home stream's work, and on drop makes the home stream wait for the operation.
+///
+/// As in cudarc, the per-thread stream is that of the calling thread.
 #[derive(Debug)]
 #[must_use = "a lease must be held until the operation is enqueued"]
 pub struct Lease<'a> {
@@ -27,7 +31,7 @@ pub struct Lease<'a> {
     is_tentative: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Ending<'a> {
     stream: &'a CudaStream,
     /// The home stream, if it must wait for the operation.
@@ -42,10 +46,51 @@ pub(crate) enum Access {
     Write(Event),
 }
 
+impl Access {
+    /// Makes the event stand for a use that `stream` comes after.
+    ///
+    /// # Safety
+    ///
+    /// The event and the stream are live, and their context is current.
+    #[inline]
+    unsafe fn record(self, stream: CUstream) -> Result<(), DriverError> {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            match self {
+                Self::Write(event) => event.record(stream),
+                // The event may stand for another stream's read, which the free must still wait for.
+                Self::Read(event) => event.hold_back(stream).and_then(|()| event.record(stream)),
+            }
+        }
+    }
+}
+
+/// The end of a lease that is put off: `home` has yet to wait for the operation.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    pub home: CUstream,
+    access: Option<Access>,
+}
+
+// SAFETY: CUDA streams may be used from any thread.
+unsafe impl Send for Claim {}
+
+impl Claim {
+    /// Lets other streams know of the use, once `home` waits for it.
+    ///
+    /// # Safety
+    ///
+    /// The buffer still exists, and its context is current.
+    pub unsafe fn record(&self) -> Result<(), DriverError> {
+        // SAFETY: the buffer keeps its home and its events.
+        (self.access).map_or(Ok(()), |access| unsafe { access.record(self.home) })
+    }
+}
+
 /// Takes the event that `tracking` would record when dropped.
 #[inline(always)]
-pub(crate) fn take_event(mut tracking: SyncOnDrop<'_>) -> Option<Event> {
-    match &mut tracking {
+pub(crate) fn take_event(tracking: &mut SyncOnDrop<'_>) -> Option<Event> {
+    match tracking {
         SyncOnDrop::Record(target) => target.take().map(|(event, _)| Event(event.cu_event())),
         SyncOnDrop::Sync(_) => None,
     }
@@ -103,16 +148,10 @@ impl<'a> Lease<'a> {
         home: Option<&'a CudaStream>,
         stream: &'a CudaStream,
     ) -> Result<Self, Error> {
-        let home = home.filter(|home| !is_same(home.cu_stream(), stream.cu_stream()));
+        let home = home.filter(|home| home.cu_stream() != stream.cu_stream());
         if let Some(home) = home {
             // SAFETY: both streams are borrowed, and the caller vouches for their context.
-            unsafe {
-                order(
-                    stream.context(),
-                    on_any_thread(home.cu_stream()),
-                    stream.cu_stream(),
-                )
-            }?;
+            unsafe { order(stream.context(), home.cu_stream(), stream.cu_stream()) }?;
         }
         let access = access.filter(|_| stream.context().is_managing_stream_synchronization());
         let ending = Ending {
@@ -182,6 +221,20 @@ impl<'a> Lease<'a> {
         self.is_tentative = false;
     }
 
+    /// Leaves it to the caller to make the home stream wait, if the drop would.
+    pub(crate) fn put_off(&mut self) -> Option<Claim> {
+        let Ending { home, access, .. } = self.ending.take_if(|it| it.home.is_some())?;
+        let home = home?.cu_stream();
+        Some(Claim { home, access })
+    }
+
+    pub(crate) fn narrow(mut self, range: Range<usize>) -> Result<Self, Error> {
+        let range = check_range(range, self.len)?;
+        self.ptr += (range.start * self.data_type.size()) as u64;
+        self.len = range.len();
+        Ok(self)
+    }
+
     pub(crate) fn cast(mut self, data_type: DataType) -> Result<Self, Error> {
         self.len = cast_len(self.ptr, self.num_bytes(), data_type)?;
         self.data_type = data_type;
@@ -190,26 +243,31 @@ impl<'a> Lease<'a> {
 }
 
 impl Drop for Lease<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(ending) = &self.ending
+        if let Some(ending) = self.ending
             && !self.is_tentative
-            && let Err(error) = ending.run()
         {
-            // The only other way to keep the free behind the operation.
-            let context = ending.stream.context();
-            // SAFETY: the stream is borrowed.
-            let _ = unsafe { result::stream::synchronize(ending.stream.cu_stream()) };
-            context.record_err::<()>(Err(error));
+            ending.finish();
         }
     }
 }
 
 impl Ending<'_> {
     #[inline]
+    fn finish(self) {
+        if let Err(error) = self.run() {
+            // The only other way to keep the free behind the operation.
+            // SAFETY: the stream is borrowed.
+            let _ = unsafe { result::stream::synchronize(self.stream.cu_stream()) };
+            self.stream.context().record_err::<()>(Err(error));
+        }
+    }
+
+    #[inline]
     fn run(&self) -> Result<(), DriverError> {
         let (context, stream) = (self.stream.context(), self.stream.cu_stream());
-        let home = self.home.map(|home| on_any_thread(home.cu_stream()));
+        let home = self.home.map(CudaStream::cu_stream);
         // SAFETY: the streams and the event live as long as the lease, all in this context.
         unsafe {
             match home {
@@ -218,12 +276,8 @@ impl Ending<'_> {
             }
             match self.access {
                 None => Ok(()),
-                Some(Access::Write(event)) => event.record(stream),
-                // The event may stand for another stream's read, which the free must still wait for.
-                Some(Access::Read(event)) => {
-                    let last = home.unwrap_or(stream);
-                    event.hold_back(last).and_then(|()| event.record(last))
-                }
+                Some(access @ Access::Write(_)) => access.record(stream),
+                Some(access @ Access::Read(_)) => access.record(home.unwrap_or(stream)),
             }
         }
     }
@@ -246,7 +300,7 @@ pub(crate) fn cast_len(
 #[inline]
 pub(crate) fn check_home(home: &CudaStream, stream: &CudaStream) -> Result<(), Error> {
     check_context(home.context(), stream)?;
-    if is_same(home.cu_stream(), stream.cu_stream()) {
+    if home.cu_stream() == stream.cu_stream() {
         return Ok(());
     }
     // Ordering the two would draw one into the other's capture.

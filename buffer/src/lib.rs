@@ -22,6 +22,7 @@ mod error;
 mod events;
 mod foreign;
 mod lease;
+mod lend;
 mod parts;
 mod range;
 mod raw;
@@ -41,6 +42,9 @@ pub use foreign::sweep;
 #[cfg(feature = "f16")]
 pub use half::{bf16, f16};
 pub use lease::Lease;
+#[doc(hidden)]
+pub use lend::Claims;
+pub use lend::{Lend, Lent};
 #[doc(hidden)]
 pub use parts::Part;
 pub use range::check_range;

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::events::{Alias, Events};
 use crate::lease::{Access, check_context};
-use crate::stream::{Event, bind, refuse_capture};
+use crate::stream::{Event, bind};
 use crate::{DataType, Error, Lease};
 
 type Result<T, E = DriverError> = std::result::Result<T, E>;
@@ -109,9 +109,6 @@ impl Part {
         if self.is_ordered()
             && let (_, Some(events)) = self.own()?
         {
-            bind(stream.context())?;
-            // SAFETY: the stream is borrowed, and its context is current.
-            unsafe { refuse_capture(stream.cu_stream()) }?;
             events.hold_back(stream, writes)?;
             self.wait_for_others(stream, writes)?;
             // No free depends on the read event, so one reader need not wait for the last.

@@ -1,6 +1,7 @@
 //! A claim on device memory that outlives any borrow.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
@@ -8,7 +9,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::events::Events;
 use crate::lease::{Access, cast_len, check_context, check_home};
-use crate::{DataType, Error, Lease, Part, Watch};
+use crate::stream::{bind, is_captured};
+use crate::{DataType, Error, Lease, Part, Watch, check_range};
 
 /// Device memory together with a reference to its owner. It stays allocated while this exists.
 #[derive(Clone, Debug)]
@@ -143,6 +145,21 @@ impl Region {
         unsafe { Lease::tracked(self.ptr, access, self.len, self.data_type, home, stream) }
     }
 
+    /// The checks of a lease, for an operation that is captured in a graph.
+    #[doc(hidden)]
+    pub fn admit_to_graph(&self, stream: &CudaStream, writes: bool) -> Result<(), Error> {
+        check_context(&self.context, stream).and_then(|()| self.admit(writes))
+    }
+
+    /// Whether freeing the memory now would disturb a capture of its home stream.
+    #[doc(hidden)]
+    pub fn is_home_captured(&self) -> bool {
+        self.home.as_ref().is_some_and(|home| {
+            // SAFETY: the region keeps its home, whose context is current.
+            bind(&self.context).and_then(|()| unsafe { is_captured(home.cu_stream()) }) != Ok(false)
+        })
+    }
+
     /// The allocation that this is a part of, as an identity, and how many references it has.
     #[doc(hidden)]
     pub fn allocation(&self) -> (usize, usize) {
@@ -161,6 +178,22 @@ impl Region {
     #[inline]
     pub(crate) fn admit(&self, writes: bool) -> Result<(), Error> {
         self.watch.as_ref().map_or(Ok(()), |it| it.admit(writes))
+    }
+
+    pub(crate) fn narrow(self, range: Range<usize>) -> Option<Self> {
+        let range = check_range(range, self.len).ok()?;
+        let ptr = self.ptr + (range.start * self.data_type.size()) as u64;
+        let len = range.len();
+        // SAFETY: the range lies within the region.
+        let part = (self.part.as_ref()).map(|part| unsafe {
+            Arc::new(part.part(ptr..ptr + (len * self.data_type.size()) as u64))
+        });
+        Some(Self {
+            ptr,
+            len,
+            part,
+            ..self
+        })
     }
 
     pub(crate) fn cast(self, data_type: DataType) -> Result<Self, Error> {

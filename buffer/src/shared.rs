@@ -13,7 +13,7 @@ use cudarc::driver::{
 
 use crate::events::{Alias, Events};
 use crate::foreign::AfterStream;
-use crate::stream::is_same;
+use crate::lease::cast_len;
 use crate::{Buffer, BufferMut, Element, Error, Lease, Region, Watch, check_range};
 
 /// An address far from any memory. cudarc's traits cannot refuse, but its copies fail on this.
@@ -134,18 +134,24 @@ impl<T: Element> Shared<T> {
     /// ```
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let Range { start, end } = check_range(range, self.len())?;
+        self.slice_as(start * size_of::<T>()..end * size_of::<T>())
+    }
+
+    /// Another handle, to these `bytes` as elements of another type.
+    #[doc(hidden)]
+    pub fn slice_as<U: Element>(&self, bytes: Range<usize>) -> Result<Shared<U>, Error> {
+        let bytes = check_range(bytes, self.region.num_bytes())?;
+        let ptr = self.region.ptr + bytes.start as u64;
+        let len = cast_len(ptr, bytes.len(), U::TYPE)?;
         // cudarc panics below if it cannot make an event.
         self.region.context.new_event(None)?;
         // The home stream, and so the new handle, waits for tracked writes through this one.
         if let Some(events) = self.region.tracked_events() {
             events.hold_back(self.stream(), false)?;
         }
-        let (ptr, owner) = (
-            self.region.ptr + (start * size_of::<T>()) as u64,
-            self.region.owner.clone(),
-        );
-        // SAFETY: the range lies within memory that this owner keeps alive.
-        let mut part = unsafe { Self::with_owner(self.stream(), ptr, end - start, owner) };
+        let owner = self.region.owner.clone();
+        // SAFETY: the range is aligned, and lies within memory that this owner keeps alive.
+        let mut part = unsafe { Shared::with_owner(self.stream(), ptr, len, owner) };
         part.region.watch.clone_from(&self.region.watch);
         Ok(part)
     }
@@ -199,7 +205,7 @@ impl<T> Shared<T> {
         };
         // A bucket's result is on the home stream, and not in this handle's events.
         if let Some(events) = self.region.tracked_events()
-            && stream.is_none_or(|stream| !is_same(stream.cu_stream(), home.cu_stream()))
+            && stream.is_none_or(|stream| stream.cu_stream() != home.cu_stream())
         {
             self.region.context.record_err(events.follow(home));
         }

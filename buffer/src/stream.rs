@@ -3,7 +3,9 @@
 //! cudarc puts the errors of its drops aside, and its next call then fails before it starts. Nothing
 //! here looks at such an error, so a drop or a thread of ours neither trips over it nor swallows it.
 
+use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::sys::{
     CUevent, CUevent_flags, CUevent_wait_flags, CUresult, CUstream, CUstreamCaptureStatus,
@@ -21,16 +23,49 @@ pub fn is_created(stream: CUstream) -> bool {
     stream.addr() > PER_THREAD
 }
 
-/// Whether work on `a` and work on `b` run in the order of submission, whichever threads submit.
+/// Whether `stream` is the handle that names another stream on each thread.
 #[inline]
-pub fn is_same(a: CUstream, b: CUstream) -> bool {
-    a == b && a.addr() != PER_THREAD
+pub fn is_per_thread(stream: CUstream) -> bool {
+    stream.addr() == PER_THREAD
+}
+
+/// The stream that a handle has named on some thread. Work on equal ones runs in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamId {
+    handle: usize,
+    thread: usize,
+}
+
+impl StreamId {
+    /// What `stream` names on this thread.
+    #[inline]
+    pub fn of(stream: CUstream) -> Self {
+        Self {
+            handle: stream.addr(),
+            thread: if is_per_thread(stream) {
+                thread_key()
+            } else {
+                0
+            },
+        }
+    }
+}
+
+/// A number that no other thread has had, and that is not 0.
+#[inline(always)]
+pub fn thread_key() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static KEY: Cell<usize> = const { Cell::new(0) });
+    if KEY.get() == 0 {
+        KEY.set(THREADS.fetch_add(1, Relaxed) + 1);
+    }
+    KEY.get()
 }
 
 /// A stream that stands for `stream` on every thread.
 ///
 /// The per-thread handle names another stream on each thread. All of those are ordered against
-/// the legacy stream, so it serves in their place.
+/// the legacy stream, so it serves in their place. Using it ties them all together.
 #[inline]
 pub fn on_any_thread(stream: CUstream) -> CUstream {
     match stream.addr() {
@@ -65,18 +100,29 @@ pub unsafe fn order(
     unsafe { event.record(first).and_then(|()| event.hold_back(then)) }
 }
 
-/// Fails if `stream` is being captured. A graph that somebody else owns could be replayed after its
-/// buffers are gone.
+/// Whether `stream` is being captured in a graph.
 ///
 /// # Safety
 ///
 /// `stream` is a live stream of the current context.
 #[inline]
-pub unsafe fn refuse_capture(stream: CUstream) -> Result<(), Error> {
+pub unsafe fn is_captured(stream: CUstream) -> Result<bool, DriverError> {
     // SAFETY: the caller vouches for the stream.
-    match unsafe { result::stream::is_capturing(stream) }? {
-        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
-        _ => Err(Error::Capturing),
+    let status = unsafe { result::stream::is_capturing(stream) }?;
+    Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
+/// Fails if `stream` is being captured.
+///
+/// # Safety
+///
+/// As for [`is_captured`].
+#[inline]
+pub unsafe fn refuse_capture(stream: CUstream) -> Result<(), Error> {
+    // SAFETY: the caller's promise is the same.
+    match unsafe { is_captured(stream) }? {
+        true => Err(Error::Capturing),
+        false => Ok(()),
     }
 }
 
@@ -136,7 +182,7 @@ impl Marker {
     pub unsafe fn set(&mut self, stream: CUstream) -> Result<(), DriverError> {
         bind(&self.context)?;
         // SAFETY: `self` owns the event, and the caller vouches for the stream.
-        unsafe { self.event.record(on_any_thread(stream)) }
+        unsafe { self.event.record(stream) }
     }
 
     /// Makes later work on `stream` wait for this point.
@@ -147,6 +193,11 @@ impl Marker {
     pub unsafe fn hold_back(&self, stream: CUstream) -> Result<(), DriverError> {
         // SAFETY: `self` owns the event, and the caller vouches for the stream.
         unsafe { self.event.hold_back(stream) }
+    }
+
+    /// The driver's handle, which is valid while `self` exists.
+    pub fn cu_event(&self) -> CUevent {
+        self.event.0
     }
 
     /// Whether the stream has passed this point.

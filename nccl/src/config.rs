@@ -89,6 +89,7 @@ pub struct Config {
     pub(crate) nonblocking: bool,
     pub(crate) roots: Option<usize>,
     pub(crate) timeout: Option<Duration>,
+    high_priority: Option<bool>,
 }
 
 impl Config {
@@ -97,13 +98,30 @@ impl Config {
         Self::default()
     }
 
-    /// The deadline for waits on a communicator that has no [`Job`](crate::Job) to supply one.
-    /// The default is `GPUCOMM_TIMEOUT`.
+    /// The communicator's own deadline: for its waits, and for a rank that stays behind the others.
+    /// [`Duration::MAX`] means none, and a rank that dies is still reported at once.
+    ///
+    /// The default is that of the parent, or else of the [`Job`](crate::Job), or else
+    /// `GPUCOMM_TIMEOUT`. Connecting through a job has the job's deadline.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self {
             timeout: Some(timeout),
             ..self
         }
+    }
+
+    /// Whether the side streams of [`overlap`](crate::Communicator::overlap) and of
+    /// [`Buckets`](crate::Buckets) have the highest priority, so that their kernels do not queue
+    /// behind the computation's. They have by default.
+    pub fn high_priority(self, high_priority: bool) -> Self {
+        Self {
+            high_priority: Some(high_priority),
+            ..self
+        }
+    }
+
+    pub(crate) fn has_priority(&self) -> bool {
+        self.high_priority.unwrap_or(true)
     }
 
     /// Has NCCL work on its own threads while this crate polls it. Needs NCCL 2.14.
@@ -303,6 +321,12 @@ impl Config {
 
     /// The C struct for `library`, or `None` if nothing in it is set.
     pub(crate) fn to_raw(&self, library: &Library) -> Result<Option<RawConfig>> {
+        if self.timeout.is_some_and(|it| it.is_zero()) {
+            return Err(crate::Error::usage(
+                "timeout",
+                "it is zero; give a longer one",
+            ));
+        }
         let name = self
             .name
             .as_ref()

@@ -24,6 +24,7 @@ mod comm;
 mod config;
 mod error;
 mod id;
+mod kernels;
 mod library;
 mod memory;
 mod ops;
@@ -32,13 +33,13 @@ mod reduction;
 mod tuning;
 
 pub use buckets::Buckets;
-pub use comm::{Communicator, Completion, Connecting};
+pub use comm::{Communicator, Completion, Connecting, Work, WorkError};
 pub use config::{Config, CtaPolicy, GraphUsage, HostCft, NvlsHost};
 pub use cudarc;
 pub use error::{Error, Result};
 pub use gpucomm_bootstrap::{Job, process};
 pub use gpucomm_buffer::{
-    Buffer, BufferMut, DataType, Dynamic, Element, RawBuffer, Shared, Untyped,
+    Buffer, BufferMut, DataType, Dynamic, Element, Lend, Lent, RawBuffer, Shared, Untyped,
 };
 #[cfg(feature = "f8")]
 pub use gpucomm_buffer::{F8E4M3, F8E5M2};
@@ -46,6 +47,8 @@ pub use gpucomm_buffer::{F8E4M3, F8E5M2};
 pub use gpucomm_buffer::{bf16, f16};
 pub use gpucomm_locate::Version;
 pub use id::UniqueId;
+#[doc(hidden)]
+pub use kernels::{Arithmetic, Kernels};
 pub use library::{library_path, set_encryption_key, version};
 pub use memory::{MemoryStats, Registration, Signal, Window, WindowOptions};
 pub use nccl_sys as sys;

@@ -266,10 +266,10 @@ pub enum Error {
         world: usize,
     },
 
-    /// The stream is being captured into a CUDA graph.
+    /// A stream is being captured into a CUDA graph, and the call cannot be a part of that.
     #[error(
-        "NVSHMEM operations cannot be captured, because the graph would outlive their buffers; \
-         issue them between graph launches"
+        "a stream is being captured in a graph, which cannot hold this call; make it before the \
+         capture begins or after it has ended"
     )]
     Capturing,
 

@@ -40,7 +40,7 @@ mod team;
 pub use cudarc;
 pub use error::{Error, Result};
 pub use gpucomm_bootstrap::{Job, process};
-pub use gpucomm_buffer::{Buffer, BufferMut, Element, Shared};
+pub use gpucomm_buffer::{Buffer, BufferMut, Element, Lend, Lent, Shared};
 #[cfg(feature = "f8")]
 pub use gpucomm_buffer::{F8E4M3, F8E5M2};
 #[cfg(feature = "f16")]
@@ -50,5 +50,5 @@ pub use kernel::{DeviceCode, Kernel, Launch, Module};
 pub use memory::{Registration, Symmetric};
 pub use options::{Bootstrap, Options, Transport};
 pub use rma::{Compare, Signal, SignalOp, Strides, Waitable};
-pub use runtime::World;
+pub use runtime::{Work, WorkError, World};
 pub use team::{And, Max, Min, Operator, Or, Prod, Sum, Team, Xor};

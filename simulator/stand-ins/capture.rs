@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use crate::cuda::status::*;
@@ -30,11 +31,15 @@ pub enum Point {
     Captured { id: usize, clock: Clock },
 }
 
+/// What a graph keeps until it is destroyed and has run.
+pub type Kept = Arc<dyn Send + Sync>;
+
 pub struct Capture {
     pub id: usize,
     pub invalidated: bool,
     /// Memory allocated during the capture.
     pub allocations: Vec<Address>,
+    pub kept: Vec<Kept>,
     origin: StreamId,
     mode: u32,
     thread: ThreadId,
@@ -109,7 +114,7 @@ impl Captures {
         }
     }
 
-    fn open(&mut self, id: usize) -> Result<&mut Capture> {
+    pub fn open(&mut self, id: usize) -> Result<&mut Capture> {
         let capture = self.0.iter_mut().find(|capture| capture.id == id);
         capture.ok_or_else(|| {
             Failure::new(
@@ -168,6 +173,7 @@ impl Engine {
             id: new_handle(),
             invalidated: false,
             allocations: Vec::new(),
+            kept: Vec::new(),
             origin,
             mode,
             thread: thread::current().id(),
@@ -200,6 +206,14 @@ impl Engine {
             STREAM_CAPTURE_UNJOINED,
             "a stream that joined the capture has work that the first stream never waited for"
         );
+        if !capture.kept.is_empty() {
+            capture
+                .tasks
+                .push(Task::immediate("the end of a graph", move || {
+                    let _held_by_graph = &capture.kept;
+                    Ok(())
+                }));
+        }
         Ok(capture.tasks)
     }
 

@@ -137,6 +137,11 @@ impl Out<u8> {
 pub struct In<T>(*const T);
 
 impl<T: Copy> In<T> {
+    /// A pointer that the caller has passed inside another argument.
+    pub fn at(pointer: *const u8) -> Self {
+        Self(pointer.cast())
+    }
+
     pub fn address(&self) -> usize {
         self.0 as usize
     }

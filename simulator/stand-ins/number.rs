@@ -213,6 +213,13 @@ impl Type {
         }
     }
 
+    /// One element of a floating-point type.
+    pub fn decode(self, element: &[u8]) -> f64 {
+        let value = std::cell::Cell::new(0.0);
+        self.zip_floats(&mut element.to_vec(), element, |it, _| value.replace(it));
+        value.get()
+    }
+
     /// Multiplies every element by `scalar`, which is one element.
     pub fn scale(self, data: &mut [u8], scalar: &[u8]) {
         self.combine(

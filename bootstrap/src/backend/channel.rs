@@ -8,7 +8,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Error, Result,
@@ -20,11 +19,6 @@ use crate::{
     process,
     ranks::abbreviate,
 };
-
-/// Plain data that ranks can [exchange](Channel::exchange).
-pub trait Value: Serialize + DeserializeOwned {}
-
-impl<T: Serialize + DeserializeOwned> Value for T {}
 
 /// Numbers the operations of a set of ranks, and tells each when another has failed.
 ///
@@ -54,18 +48,20 @@ impl Channel {
         }
     }
 
-    /// Opens a channel among all members. Collective.
-    pub(crate) fn duplicate(&self, kind: &'static str) -> Result<Self> {
-        self.exchange(kind, &())?;
-        self.member().forget_cause();
-        tracing::debug!(rank = self.rank, kind, "opened a channel");
-        Ok(self.child(
-            kind,
-            kind.into(),
-            self.state.members.clone(),
-            self.rank,
-            false,
-        ))
+    /// Takes the next place among the channels of all members. The result opens that channel, once an
+    /// exchange has shown that all members do.
+    pub(crate) fn duplicate(&self, kind: &'static str) -> impl FnOnce() -> Self + Send + use<> {
+        let state = self.child(kind, kind.into(), self.state.members.clone(), false);
+        let (session, rank) = (Arc::clone(&self.session), self.rank);
+        move || {
+            session.member.forget_cause();
+            tracing::debug!(rank, kind, "opened a channel");
+            Self::open(&session, state, rank)
+        }
+    }
+
+    fn open(session: &Arc<Session>, state: ChannelState, rank: usize) -> Self {
+        Self::new(Arc::clone(session), session.member.open(state), rank)
     }
 
     /// Opens a channel among `members`, which are ranks of this channel in their new order, or
@@ -94,7 +90,8 @@ impl Channel {
                 let parent = self.name();
                 let root = parent.split('[').next().unwrap_or_default();
                 let name = format!("{root}[{}]", abbreviate(&ranks));
-                Ok(Some(self.child(kind, name, ranks, rank, fails_together)))
+                let state = self.child(kind, name, ranks, fails_together);
+                Ok(Some(Self::open(&self.session, state, rank)))
             }
             None if members.is_empty() => Ok(None),
             _ => {
@@ -129,8 +126,7 @@ impl Channel {
             rank,
             false,
         );
-        let channel = session.member.open(channel);
-        Ok(Self::new(session, channel, rank))
+        Ok(Self::open(&session, channel, rank))
     }
 
     /// Every member derives the same id alone.
@@ -139,9 +135,8 @@ impl Channel {
         kind: &'static str,
         mut name: String,
         members: Vec<usize>,
-        rank: usize,
         fails_together: bool,
-    ) -> Self {
+    ) -> ChannelState {
         let ranks = members.iter().map(|&rank| rank as u64);
         let part = fingerprint(kind.bytes().map(u64::from).chain(ranks));
         let nth = *self
@@ -166,7 +161,7 @@ impl Channel {
         if fails_together {
             state.family = Arc::clone(&self.state.family);
         }
-        Self::new(Arc::clone(&self.session), self.member().open(state), rank)
+        state
     }
 
     /// What messages call the channel.
@@ -216,7 +211,20 @@ impl Channel {
 
     /// The deadline of a wait that sets none.
     pub fn timeout(&self) -> Duration {
-        self.member().timeout
+        self.state.timeout_or(self.member().timeout)
+    }
+
+    /// Gives a new channel a deadline of its own.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.state
+            .timeout
+            .get_or_init(|| timeout.min(LONGEST_TIMEOUT));
+        self.state.report_patience(|_| {});
+    }
+
+    /// Notes that each kind of call has run, so that none waits for the whole GPU any more.
+    pub fn set_warm(&self) {
+        self.state.family.gate.set_warm();
     }
 
     /// Whether the job compares operations across ranks.
@@ -280,10 +288,13 @@ impl Channel {
     /// launch must [wait for the agreement](super::GpuChannel::hold_until_agreed).
     #[inline(always)]
     pub fn begin(&self, operation: Operation) -> Result<()> {
-        self.record(|state, locked| {
-            locked.counts.collective(operation)?;
-            Ok(state.compares && state.compare_collective(locked, &operation))
-        })
+        self.record(
+            #[inline(always)]
+            |state, locked| {
+                locked.counts.collective(operation)?;
+                Ok(state.compares && state.compare_collective(locked, &operation))
+            },
+        )
     }
 
     /// As [`begin`](Self::begin), for a collective that the library turns into transfers, which it
@@ -369,68 +380,6 @@ impl Channel {
     pub fn require_present(&self, peer: usize) -> Result<()> {
         let peer = self.job_rank(peer)?;
         self.record(|_, locked| locked.counts.require_present(peer).map(|()| false))
-    }
-
-    /// Gives every member the values of all, in rank order. Collective and blocking.
-    pub fn exchange<T: Value>(&self, label: &'static str, value: &T) -> Result<Vec<T>> {
-        let bytes = postcard::to_stdvec(value).expect("values are plain data");
-        let all = self.gather(Operation::named(label), &bytes)?;
-        let decode = |(bytes, &rank): (&Vec<u8>, _)| {
-            let malformed = |_| Failure::rank(rank, format!("is out of step in {label}"));
-            Ok(postcard::from_bytes(bytes).map_err(malformed)?)
-        };
-        all.iter().zip(&self.state.members).map(decode).collect()
-    }
-
-    /// Whether every member votes yes. Collective and blocking.
-    pub fn all_agree(&self, label: &'static str, vote: bool) -> Result<bool> {
-        Ok(!self.exchange(label, &vote)?.contains(&false))
-    }
-
-    /// A barrier that the failure of no other channel interrupts.
-    pub(crate) fn meet(&self, label: &'static str) -> Result<()> {
-        self.compare(Operation::named(label), &[]).map(drop)
-    }
-
-    pub(crate) fn gather(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.check()?;
-        self.compare(operation, value)
-    }
-
-    fn compare(&self, operation: Operation, value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.check_own()?;
-        if self.is_detached() && self.size() > 1 {
-            return Err(Error::Detached {
-                what: operation.name,
-            });
-        }
-        let channel = &*self.state;
-        let number = channel
-            .contribute(operation, value)
-            .map_err(|failure| self.abandon(*failure))?;
-        self.member().wake();
-        let _waiting = self.member().waiting(operation.name);
-        let mut locked = channel.lock();
-        channel.changed.wait_while_for(
-            &mut locked,
-            |locked| !locked.results.contains_key(&number) && channel.failure.get().is_none(),
-            self.timeout(),
-        );
-        // A result counts even if a failure has followed it.
-        let result = locked.results.remove(&number);
-        drop(locked);
-        match result {
-            Some(Ok(values)) => Ok(values.into_iter().map(|value| value.into_vec()).collect()),
-            Some(Err(excess)) => Err(Error::TooLarge {
-                bytes: excess.bytes,
-                limit: excess.limit,
-            }),
-            None => {
-                self.member()
-                    .expire(channel, operation.name, self.timeout());
-                Err(self.error())
-            }
-        }
     }
 
     /// Tells every member that this rank has failed: "rank N failed: `reason`". If it is only

@@ -45,7 +45,8 @@ impl GpuChannel {
     }
 
     /// Keeps later work on `stream` from running until the ranks agree on all calls that were begun
-    /// so far, on this channel and those that fail with it.
+    /// so far, on this channel and those that fail with it. A graph would keep that wait for good, so
+    /// during a capture [the host waits](Channel::await_agreement) instead.
     #[inline(always)]
     pub fn hold_until_agreed(&self, stream: &TrackedStream) -> Result<()> {
         match self.state.family.gate.awaited() {

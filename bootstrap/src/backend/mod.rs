@@ -1,22 +1,32 @@
 //! What the `nccl` and `nvshmem` crates build on. Not part of the stable interface.
 
 mod channel;
+mod exchange;
 mod gpu_channel;
+mod issuer;
 mod teardown;
 mod wait;
+mod work;
 
 use std::time::Duration;
 
-pub use channel::{Channel, Value};
+pub use channel::Channel;
+pub(crate) use exchange::Exchange;
+pub use exchange::Value;
 pub use gpu_channel::GpuChannel;
+pub use issuer::{Issuer, LibraryError};
 pub use teardown::{LateWait, Waited, wait_in_drop};
-pub use wait::{Guard, Launching};
+pub use wait::{Guard, Launching, Pace};
+pub use work::{Work, WorkError, overlap};
 
 use crate::{Error, Result, environment::Environment, launch, process};
 pub use crate::{
     device::require_driver,
     fingerprint::fingerprint,
-    gpu::{GpuUser, TrackedStream, ends_of_all_work, is_fault, unseen},
+    gpu::{
+        Captured, ForeignGraph, GpuUser, TrackedStream, ends_of_all_work, is_fault,
+        let_go_of_graphs, let_go_of_graphs_until, unseen,
+    },
     operation::{Direction, Memory, Operation},
     process::{Ending, extend_environment, forked, tell_user},
     ranks::by_majority,

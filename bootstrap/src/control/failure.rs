@@ -161,8 +161,9 @@ impl From<Failure> for Error {
                 verdict,
                 history,
             } => {
-                let report =
-                    format!("{verdict}{chain} (GPUCOMM_TIMEOUT sets the deadline){history}");
+                let report = format!(
+                    "{verdict}{chain} (GPUCOMM_TIMEOUT sets the default deadline){history}"
+                );
                 Self::Timeout {
                     what,
                     after,

@@ -89,6 +89,8 @@ pub(crate) enum Update {
     Answers(Vec<(Place, Option<Call>)>),
     Progress(Progress),
     Rename(String),
+    /// For how long the member lets another stay behind, if that is not the job's deadline.
+    Patience(Option<Duration>),
     /// Whether the member's GPU work or call on the channel has stood still for much of the deadline.
     Stuck(bool),
     /// Answers `Inquire`, straight after a `Progress`.

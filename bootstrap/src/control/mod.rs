@@ -22,7 +22,7 @@ mod tests;
 
 pub(crate) use channel::{ChannelState, Counter, Gate, GpuWork, Locked};
 pub(crate) use failure::{ChannelId, Failure, Waiter};
-pub(crate) use member::Member;
+pub(crate) use member::{Member, Waiting};
 pub(crate) use message::Update;
 pub(crate) use rendezvous::{Age, Participant, challenge, connect, serve};
 pub(crate) use roster::Joined;

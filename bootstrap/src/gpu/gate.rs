@@ -6,7 +6,7 @@ use cudarc::driver::{
     CudaContext, DriverError,
     sys::{self, CUdeviceptr, CUresult, CUstream},
 };
-use gpucomm_buffer::stream::{bind, is_same, refuse_capture};
+use gpucomm_buffer::stream::{StreamId, bind};
 
 use super::TrackedStream;
 use crate::control::{Counter, Gate};
@@ -14,11 +14,9 @@ use crate::control::{Counter, Gate};
 type WaitValue = unsafe extern "C" fn(CUstream, CUdeviceptr, u32, c_uint) -> CUresult;
 
 /// Drivers have it from CUDA 11.7 on, and cudarc only if it is built for one of those.
-static WAIT_VALUE: LazyLock<Option<WaitValue>> = LazyLock::new(|| {
-    // SAFETY: that is the function's type, and the driver is never unloaded.
-    let function = unsafe { crate::device::driver()?.get(b"cuStreamWaitValue32_v2") };
-    function.ok().map(|function| *function)
-});
+static WAIT_VALUE: LazyLock<Option<WaitValue>> =
+    // SAFETY: that is the function's type.
+    LazyLock::new(|| unsafe { crate::device::function("cuStreamWaitValue32_v2") });
 
 /// Gives `gate` a counter that the streams of `context` can wait for, unless it has one.
 pub(crate) fn pin_counter(gate: &Gate, context: &CudaContext) -> Result<(), DriverError> {
@@ -44,9 +42,9 @@ pub(crate) fn pin_counter(gate: &Gate, context: &CudaContext) -> Result<(), Driv
     Ok(())
 }
 
-/// Makes later work on `stream` wait until `gate` is open for `ticket`. Returns false where the host
-/// must wait instead: with an old driver, for a [new kind](Gate::awaits_new_kind) of call, and in a
-/// capture, whose graph would keep the wait for good.
+/// Makes later work on `stream`, which is not being captured, wait until `gate` is open for `ticket`.
+/// Returns false where the host must wait instead: with an old driver, and for a
+/// [new kind](Gate::awaits_new_kind) of call.
 pub(crate) fn hold_back(
     gate: &Gate,
     ticket: u64,
@@ -57,19 +55,19 @@ pub(crate) fn hold_back(
         return Ok(false);
     };
     let (raw, value) = (stream.raw(), counter.value(ticket));
-    let mut last = stream.last_gate.lock();
-    if *last == (counter.address, value) && is_same(raw, raw) {
+    let (wanted, mut last) = (
+        (StreamId::of(raw), counter.address, value),
+        stream.last_gate.lock(),
+    );
+    if *last == wanted {
         return Ok(true);
     }
     bind(stream.stream().context())?;
     // SAFETY: a stream lives while a call launches there, and the word is pinned in its context.
     unsafe {
-        if refuse_capture(raw).is_err() {
-            return Ok(false);
-        }
         let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ;
         wait(raw, counter.address, value, at_least as c_uint).result()?;
     }
-    *last = (counter.address, value);
+    *last = wanted;
     Ok(true)
 }

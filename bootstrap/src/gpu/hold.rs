@@ -82,7 +82,7 @@ fn hold(users: &mut [Watched]) -> bool {
     };
     healthy().for_each(|user| user.include_uncounted_work());
     let since = Instant::now();
-    while new.iter().any(|user| user.is_in_flight()) && since.elapsed() < SETTLING {
+    while new.iter().any(|user| user.is_running()) && since.elapsed() < SETTLING {
         thread::sleep(SETTLING / 20);
     }
     let mut failed = new.clone();
@@ -191,7 +191,7 @@ fn release(users: &mut [Watched]) {
 /// NVSHMEM's kernels, and some of NCCL's, cannot be revoked. The grace then ends the process.
 fn watch_released(Watched { user, phase, .. }: &mut Watched) {
     if let Phase::Released { clock } = phase
-        && let Some(ticket) = clock.take_if(|_| !user.is_in_flight())
+        && let Some(ticket) = clock.take_if(|_| !user.is_running())
     {
         user.channel.lock().blocking.stop(ticket);
     }

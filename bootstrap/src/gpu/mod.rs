@@ -5,14 +5,18 @@
 //! has *told* the program, and the other ranks are safe too, the [`monitor`] *releases* it.
 
 mod gate;
+mod graph;
 mod hold;
 mod monitor;
+mod sides;
 mod streams;
 mod stuck;
 mod told;
 mod user;
 
 pub(crate) use gate::{hold_back, pin_counter};
+pub(crate) use graph::let_go_of_all_graphs;
+pub use graph::{Captured, ForeignGraph, let_go_of_graphs, let_go_of_graphs_until};
 pub(crate) use monitor::{attach, detach, held_failure, is_any_held, tell, tell_all};
 pub use monitor::{ends_of_all_work, is_fault};
 pub use streams::TrackedStream;

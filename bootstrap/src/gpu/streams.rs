@@ -2,7 +2,8 @@
 //!
 //! Recording an event after every operation would cost too much. So work counts as reaching to the
 //! end of its stream until another owner launches there, another thread takes up a stream, or somebody
-//! asks. It gets its marker then.
+//! asks. It gets its marker then. Only its own thread can mark a per-thread stream without tying all of
+//! those together, so work there gets its marker at once.
 
 use std::sync::{
     Arc, Weak,
@@ -16,10 +17,12 @@ use cudarc::driver::{
     CudaStream, DriverError,
     sys::{CUresult, CUstream},
 };
-use gpucomm_buffer::stream::{Marker, bind, is_same, refuse_capture};
+use gpucomm_buffer::stream::{
+    Marker, StreamId, bind, is_captured, is_per_thread, on_any_thread, thread_key,
+};
 use parking_lot::Mutex;
 
-use super::told::{self, Caller};
+use super::told::Caller;
 
 type Result<T> = std::result::Result<T, DriverError>;
 
@@ -47,7 +50,7 @@ pub struct TrackedStream {
     /// Markers to use again once nobody else has them, so that a warm step allocates nothing.
     markers: Mutex<Vec<Arc<Marker>>>,
     /// The address and the value that the stream has last been made to wait for at a gate.
-    pub(super) last_gate: Mutex<(u64, u32)>,
+    pub(super) last_gate: Mutex<(StreamId, u64, u32)>,
 }
 
 // SAFETY: CUDA streams may be used from any thread.
@@ -58,6 +61,7 @@ unsafe impl Sync for TrackedStream {}
 #[derive(Debug)]
 struct Work {
     owner: Owner,
+    stream: StreamId,
     caller: Caller,
     /// Whether it may reach beyond `end`, to the end of the stream.
     is_open: bool,
@@ -116,10 +120,16 @@ impl TrackedStream {
         self.raw != self.stream.cu_stream()
     }
 
+    /// Whether it is another stream on each thread.
+    #[inline]
+    pub fn is_per_thread(&self) -> bool {
+        is_per_thread(self.raw)
+    }
+
     /// The owner of the open work that this thread launched last.
     #[inline(always)]
     pub(super) fn last(&self) -> Owner {
-        let is_ours = self.last_thread.load(Relaxed) == told::thread_key();
+        let is_ours = self.last_thread.load(Relaxed) == thread_key();
         if is_ours {
             self.last.load(SeqCst)
         } else {
@@ -130,22 +140,51 @@ impl TrackedStream {
     /// Notes that `owner` launches here. Before the launch, that ends the work of all others.
     #[cold]
     pub(super) fn open(&self, owner: Owner, is_before_launch: bool) {
-        // The per-thread handle names another stream on each thread, so nothing follows from it.
-        let ends_others = is_before_launch && is_same(self.raw, self.raw);
-        if ends_others && self.last_thread.load(Relaxed) != told::thread_key() {
+        if self.is_per_thread() {
+            return self.open_on_this_thread(owner, is_before_launch);
+        }
+        if is_before_launch && self.last_thread.load(Relaxed) != thread_key() {
             self.close_work_of_other_threads();
         }
         let mut all = self.work.lock();
-        if ends_others {
+        if is_before_launch {
             for work in all.iter_mut().filter(|work| work.owner != owner) {
                 // Work that cannot be marked stays open, which errs on the safe side.
                 let _ = self.close(work);
             }
         }
-        let work = Self::entry(&mut all, owner);
+        let work = self.entry(&mut all, owner, Caller::current);
         (work.is_open, work.end, work.caller) = (true, None, Caller::current());
         self.last.store(owner, Relaxed);
-        self.last_thread.store(told::thread_key(), Relaxed);
+        self.last_thread.store(thread_key(), Relaxed);
+    }
+
+    fn open_on_this_thread(&self, owner: Owner, is_before_launch: bool) {
+        let mut all = self.work.lock();
+        let work = self.entry(&mut all, owner, Caller::current);
+        // The old marker goes first, so that it can be used again.
+        work.end = None;
+        work.end = (!is_before_launch)
+            .then(|| self.set_marker(self.raw).ok())
+            .flatten();
+        work.is_open = work.end.is_none();
+    }
+
+    /// Makes this thread's per-thread stream wait for what `user` has launched on those of others, as
+    /// it would if they were one stream.
+    pub(super) fn follow_other_threads(&self, user: Owner) -> Result<()> {
+        let (mut all, own) = (self.work.lock(), StreamId::of(self.raw));
+        let foreign = |work: &Work| work.end.clone().filter(|_| work.stream != own);
+        all.retain(|work| foreign(work).is_none_or(|end| end.is_reached() != Ok(true)));
+        let mut ends = all
+            .iter()
+            .filter(|it| is_of(it.owner, user))
+            .filter_map(foreign);
+        ends.try_for_each(|end| {
+            bind(self.stream.context())?;
+            // SAFETY: a per-thread stream is always live, and its context is current.
+            unsafe { end.hold_back(self.raw) }
+        })
     }
 
     /// A buffer that this thread uses may hold up other streams. Work that is still open there would
@@ -154,8 +193,8 @@ impl TrackedStream {
         let streams = Vec::from_iter(STREAMS.lock().iter().filter_map(Weak::upgrade));
         let is_foreign = |other: &&Arc<Self>| {
             other.stream.context() == self.stream.context()
-                && is_same(other.raw, other.raw)
-                && other.last_thread.load(Relaxed) != told::thread_key()
+                && !other.is_per_thread()
+                && other.last_thread.load(Relaxed) != thread_key()
         };
         for other in streams.iter().filter(is_foreign) {
             for work in other.work.lock().iter_mut() {
@@ -166,11 +205,14 @@ impl TrackedStream {
 
     /// Marks the end of all that the stream holds now, which also ends the work of `user`.
     pub(super) fn mark(&self, user: Owner) -> Result<Arc<Marker>> {
-        let mut all = self.work.lock();
-        let end = self.set_marker()?;
+        if self.is_per_thread() {
+            self.follow_other_threads(user)?;
+        }
+        let (mut all, own) = (self.work.lock(), StreamId::of(self.raw));
+        let end = self.set_marker(self.raw)?;
         for work in all
             .iter_mut()
-            .filter(|work| work.is_open && is_of(work.owner, user))
+            .filter(|work| work.is_open && is_of(work.owner, user) && work.stream == own)
         {
             (work.is_open, work.end) = (false, Some(Arc::clone(&end)));
         }
@@ -191,9 +233,11 @@ impl TrackedStream {
         wanted.filter_map(end).collect()
     }
 
-    /// Takes the work of `user` to reach to the end of the stream again.
-    pub(super) fn reopen(&self, user: Owner) {
-        Self::entry(&mut self.work.lock(), user).is_open = true;
+    /// Takes the work of `user` to reach to the end of the stream again. If none is known, it counts as
+    /// that of `caller`.
+    pub(super) fn reopen(&self, user: Owner, caller: &Caller) {
+        self.entry(&mut self.work.lock(), user, || caller.clone())
+            .is_open = true;
     }
 
     /// Forgets the work of a user that is gone.
@@ -201,14 +245,21 @@ impl TrackedStream {
         self.work.lock().retain(|work| !is_of(work.owner, user));
     }
 
-    fn entry(all: &mut Vec<Work>, owner: Owner) -> &mut Work {
+    fn entry<'a>(
+        &self,
+        all: &'a mut Vec<Work>,
+        owner: Owner,
+        caller: impl FnOnce() -> Caller,
+    ) -> &'a mut Work {
+        let stream = StreamId::of(self.raw);
         let at = all
             .iter()
-            .position(|work| work.owner == owner)
+            .position(|work| (work.owner, work.stream) == (owner, stream))
             .unwrap_or_else(|| {
                 all.push(Work {
                     owner,
-                    caller: Caller::current(),
+                    stream,
+                    caller: caller(),
                     is_open: false,
                     end: None,
                 });
@@ -220,21 +271,26 @@ impl TrackedStream {
     fn close(&self, work: &mut Work) -> Result<()> {
         if work.is_open {
             bind(self.stream.context())?;
+            let raw = on_any_thread(self.raw);
             // SAFETY: the stream lives while work on it is open, and its context is current.
-            match unsafe { refuse_capture(self.raw) } {
-                Err(gpucomm_buffer::Error::Cuda(error)) if error != BESIDE_CAPTURE => {
-                    return Err(error);
-                }
-                refusal => refusal.map_err(|_| CAPTURING)?,
+            let refuse_capture = || match unsafe { is_captured(raw) } {
+                Ok(true) | Err(BESIDE_CAPTURE) => Err(CAPTURING),
+                other => other.map(drop),
+            };
+            refuse_capture()?;
+            let end = self.set_marker(raw)?;
+            // Asking about a marker that another thread's capture has caught would spoil that.
+            if self.last_thread.load(Relaxed) != thread_key() {
+                refuse_capture()?;
             }
-            work.end = Some(self.set_marker()?);
+            work.end = Some(end);
             work.is_open = false;
         }
         Ok(())
     }
 
-    /// A marker at the end of the stream.
-    fn set_marker(&self) -> Result<Arc<Marker>> {
+    /// A marker at the end of the stream, for which `raw` stands.
+    fn set_marker(&self, raw: CUstream) -> Result<Arc<Marker>> {
         // First, so that a launch which the marker misses finds its work closed, and opens it again.
         self.last.store(NOBODY, SeqCst);
         let mut kept = self.markers.lock();
@@ -244,7 +300,7 @@ impl TrackedStream {
         };
         let marker = Arc::get_mut(&mut end).expect("it has no other owner");
         // SAFETY: the stream lives while work on it is open or a call marks it.
-        unsafe { marker.set(self.raw) }?;
+        unsafe { marker.set(raw) }?;
         if kept.len() < KEPT_MARKERS {
             kept.push(Arc::clone(&end));
         }

@@ -27,7 +27,8 @@ impl StuckWatch {
 
     pub fn look_at(&mut self, user: &GpuUser) {
         self.ends.retain(|end| end.is_reached() == Ok(false));
-        let patience = user.member().timeout / MARKINGS;
+        let of_job = user.member().timeout;
+        let patience = user.channel.timeout_or(of_job).min(of_job) / MARKINGS;
         let is_due = self.marked.elapsed() >= patience;
         // A call that connects to its peers waits for them with nothing on the GPU.
         let is_blocked = user.channel.lock().blocking.has_lasted(patience);

@@ -32,7 +32,6 @@ thread_local! {
         CALLERS.fetch_add(1, Relaxed);
         Arc::new(Told(Mutex::default()))
     };
-    static KEY: Cell<usize> = const { Cell::new(0) };
     static IS_UNSEEN: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -101,14 +100,4 @@ pub fn unseen<T>(work: impl FnOnce() -> T) -> T {
 
 pub(super) fn is_unseen() -> bool {
     IS_UNSEEN.get()
-}
-
-/// A number that no other thread has had, and that is not 0.
-#[inline(always)]
-pub(super) fn thread_key() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    if KEY.get() == 0 {
-        KEY.set(THREADS.fetch_add(1, Relaxed) + 1);
-    }
-    KEY.get()
 }

@@ -9,12 +9,14 @@ use std::{
 };
 
 use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUstream};
-use gpucomm_buffer::stream::{Marker, is_created};
+use gpucomm_buffer::stream::{Marker, is_created, thread_key};
 use parking_lot::Mutex;
 
 use super::{
+    ForeignGraph,
+    sides::Sides,
     streams::{CAPTURING, Owner, TrackedStream, is_of},
-    told::{self, Caller, Incident},
+    told::{Caller, Incident},
 };
 use crate::control::{ChannelState, Member, Session};
 
@@ -31,12 +33,16 @@ pub struct GpuUser {
     /// Whether this process can end its operations. Otherwise they are another framework's.
     pub(super) is_owned: bool,
     has_uncounted_work: AtomicBool,
+    has_closed_streams: AtomicBool,
     /// The thread that entered the library last, and its key.
     pub(super) caller: Mutex<Caller>,
     caller_key: AtomicUsize,
     /// What the release runs. `None` once it has.
     pub(super) actions: Mutex<Option<Vec<Action>>>,
     streams: Mutex<Vec<Arc<TrackedStream>>>,
+    sides: Sides,
+    /// Each operation in a framework's graph has a reference.
+    graphs: Arc<()>,
 }
 
 impl GpuUser {
@@ -54,10 +60,13 @@ impl GpuUser {
             session,
             is_owned,
             has_uncounted_work: AtomicBool::new(false),
+            has_closed_streams: AtomicBool::new(false),
             caller: Mutex::default(),
             caller_key: AtomicUsize::new(0),
             actions: Mutex::new(Some(Vec::new())),
             streams: Mutex::default(),
+            sides: Sides::default(),
+            graphs: Arc::default(),
         }
     }
 
@@ -97,6 +106,25 @@ impl GpuUser {
         new
     }
 
+    /// The stream for the work that overlaps with `origin`.
+    pub fn side_of(
+        &self,
+        origin: &TrackedStream,
+        has_priority: bool,
+    ) -> Result<Arc<CudaStream>, DriverError> {
+        self.sides.of(&self.context, origin.raw(), has_priority)
+    }
+
+    /// If `stream` is the per-thread one, makes this thread's wait for this user's work on those of
+    /// other threads.
+    #[inline(always)]
+    pub fn follow_other_threads(&self, stream: &TrackedStream) -> Result<(), DriverError> {
+        match stream.is_per_thread() {
+            true => stream.follow_other_threads(self.id),
+            false => Ok(()),
+        }
+    }
+
     /// Notes that `team` is about to launch on `stream`. Work that waits for no peer names no team.
     #[inline(always)]
     pub fn before_launch(&self, stream: &TrackedStream, team: Option<u32>) {
@@ -105,7 +133,7 @@ impl GpuUser {
 
     /// Notes it again, since another thread may have marked the stream meanwhile.
     #[inline(always)]
-    pub(crate) fn after_launch(&self, stream: &TrackedStream, team: Option<u32>) {
+    pub fn after_launch(&self, stream: &TrackedStream, team: Option<u32>) {
         self.note(stream, team, false);
     }
 
@@ -118,17 +146,27 @@ impl GpuUser {
     }
 
     /// Notes that the streams may come to hold operations that are not launched through these
-    /// crates, as when a framework replays a graph of its own.
+    /// crates, as when the program has the library's own handle.
     #[inline]
     pub fn expect_uncounted_work(&self) {
         self.has_uncounted_work.store(true, Relaxed);
     }
 
+    /// Notes that an operation is in a framework's graph, whose replays are not counted.
+    pub fn enter_graph(&self, graph: &ForeignGraph) -> Result<(), DriverError> {
+        graph.count_in(&self.graphs)
+    }
+
+    /// Whether a framework's graph exists that could run this user's operations.
+    pub fn is_in_graph(&self) -> bool {
+        Arc::strong_count(&self.graphs) > 1
+    }
+
     /// Notes that this thread is about to call the library, under a lock that keeps others out.
     #[inline(always)]
     pub fn note_caller(&self) {
-        if self.caller_key.load(Relaxed) != told::thread_key() {
-            self.caller_key.store(told::thread_key(), Relaxed);
+        if self.caller_key.load(Relaxed) != thread_key() {
+            self.caller_key.store(thread_key(), Relaxed);
             *self.caller.lock() = Caller::current();
         }
     }
@@ -138,14 +176,14 @@ impl GpuUser {
         stream.mark(self.id)
     }
 
-    /// The end of one team's work on `stream`, if it has any there.
-    pub fn end_of_team(
+    /// The ends of one team's work on `stream`.
+    pub fn ends_of_team(
         &self,
         stream: &TrackedStream,
         team: u32,
-    ) -> Result<Option<Arc<Marker>>, DriverError> {
-        let mut ends = stream.ends(|owner| owner == self.id | Owner::from(team));
-        ends.pop().map(|(end, _)| end).transpose()
+    ) -> impl Iterator<Item = Result<Arc<Marker>, DriverError>> {
+        let ends = stream.ends(|owner| owner == self.id | Owner::from(team));
+        ends.into_iter().map(|(end, _)| end)
     }
 
     /// The end of this user's work on each stream, with the thread that launched it.
@@ -168,8 +206,11 @@ impl GpuUser {
 
     pub(super) fn include_uncounted_work(&self) {
         let streams = self.streams.lock();
-        if self.has_uncounted_work.load(Relaxed) {
-            streams.iter().for_each(|stream| stream.reopen(self.id));
+        if self.has_uncounted_work.load(Relaxed) || self.is_in_graph() {
+            let is_lent = !self.has_closed_streams.load(Relaxed);
+            let live = streams.iter().filter(|it| is_lent || !it.is_borrowed());
+            let caller = self.caller.lock().clone();
+            live.for_each(|stream| stream.reopen(self.id, &caller));
         }
     }
 
@@ -178,6 +219,7 @@ impl GpuUser {
         self.include_uncounted_work();
         let streams = self.streams.lock();
         self.has_uncounted_work.store(false, Relaxed);
+        self.has_closed_streams.store(true, Relaxed);
         for stream in streams.iter().filter(|stream| stream.is_borrowed()) {
             if stream
                 .ends(|owner| is_of(owner, self.id))
@@ -197,16 +239,23 @@ impl GpuUser {
             .any(|stream| stream.is_borrowed())
     }
 
-    /// The threads whose work has yet to finish.
+    /// The threads whose work may have yet to finish. A framework can replay its graph on any stream,
+    /// so that counts for as long as it exists.
     pub(super) fn callers_in_flight(&self) -> Vec<Caller> {
         let ends = self.ends_and_callers().into_iter();
         ends.filter(|(end, _)| is_ahead(end))
             .map(|(_, caller)| caller)
+            .chain(self.is_in_graph().then(|| self.caller.lock().clone()))
             .collect()
     }
 
     pub(super) fn is_in_flight(&self) -> bool {
         !self.callers_in_flight().is_empty()
+    }
+
+    /// Whether the streams that are known have work that has yet to finish.
+    pub(super) fn is_running(&self) -> bool {
+        self.ends_and_callers().iter().any(|(end, _)| is_ahead(end))
     }
 
     /// Whether all work has finished.

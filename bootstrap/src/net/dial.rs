@@ -12,6 +12,7 @@ use mio::{Events, Poll};
 use super::{Connection, Credentials, Endpoint, Rejection, handshake::Outgoing};
 
 /// Pauses that stay a small share of the time already waited, so that they add little to it.
+#[derive(Debug)]
 pub(crate) struct Backoff {
     started: Instant,
     longest: Duration,

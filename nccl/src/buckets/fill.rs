@@ -10,6 +10,10 @@ use gpucomm_buffer::Watch;
 pub(super) struct Fill {
     /// Shared with the tensor's views.
     pub watch: Arc<Watch>,
+    /// Whether it holds what has been accumulated in this round.
+    pub has_sum: bool,
+    /// Whether it lies in the caller's memory, which is as good as a view.
+    pub is_callers: bool,
     /// Whether the program shows each time that it fills the tensor. It may instead have taken the
     /// address once, as for a graph.
     is_shown: bool,
@@ -30,9 +34,9 @@ impl Fill {
     }
 
     pub fn contents(&self) -> Contents {
-        let has_view = Arc::strong_count(&self.watch) > 1;
+        let has_view = self.is_callers || Arc::strong_count(&self.watch) > 1;
         match (
-            self.is_ready() || self.watch.written.load(Relaxed),
+            self.is_ready() || self.has_sum || self.watch.written.load(Relaxed),
             has_view,
             self.is_shown,
         ) {
@@ -44,6 +48,7 @@ impl Fill {
 
     pub fn end_round(&mut self, is_first: bool) {
         let was_written = self.watch.written.swap(false, Relaxed);
+        self.is_shown |= std::mem::take(&mut self.has_sum);
         self.is_shown |= self.watch.is_reducing.swap(false, Relaxed) || was_written && !is_first;
     }
 }

@@ -11,7 +11,7 @@ use gpucomm_bootstrap::backend::{self, Operation, TrackedStream};
 use super::close::Closer;
 use super::{Core, OpStream, State, Stop};
 use crate::tuning::RawTuning;
-use crate::{Error, Result, Tuning};
+use crate::{Config, Error, Result, Tuning};
 
 /// This rank's end of a group of GPUs, and the stream that its operations run on.
 ///
@@ -45,7 +45,8 @@ use crate::{Error, Result, Tuning};
 /// communicator stays usable.
 ///
 /// - [`Error::Buffer`] if a buffer belongs to another CUDA context, a [`Dynamic`](crate::Dynamic)
-///   buffer is not aligned for its type, or something else is capturing the stream.
+///   buffer is not aligned for its type, or a framework is capturing the stream and its graph
+///   [cannot keep the buffer](Self::allow_slices_in_graphs).
 /// - [`Error::TypeMismatch`] if the source and the destination are `Dynamic` buffers of different
 ///   types.
 /// - [`Error::Overlap`] if the source and the destination overlap, other than as they do in NCCL's
@@ -75,6 +76,8 @@ pub struct Communicator {
     pub(crate) op_stream: OpStream,
     pub(crate) tracked: Arc<TrackedStream>,
     pub(crate) tuning: Option<Arc<RawTuning>>,
+    /// Whether the program has vouched for the slices that a framework captures.
+    pub(crate) allows_slices: bool,
     _closer: Arc<Closer>,
 }
 
@@ -86,6 +89,7 @@ impl Communicator {
             core,
             op_stream,
             tuning: None,
+            allows_slices: false,
         }
     }
 
@@ -106,6 +110,11 @@ impl Communicator {
     /// What errors call the communicator; see [`Config::name`](crate::Config::name).
     pub fn name(&self) -> String {
         self.core.channel.name()
+    }
+
+    /// The settings that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.core.config
     }
 
     /// The stream that this handle's operations run on.
@@ -158,6 +167,7 @@ impl Communicator {
             core: self.core.clone(),
             op_stream,
             tuning: self.tuning.clone(),
+            allows_slices: self.allows_slices,
             _closer: self._closer.clone(),
         }
     }
@@ -208,7 +218,7 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// Returns [`Error::Usage`] if a [`Graph`](crate::Graph) still uses the communicator, and
+    /// Returns [`Error::Usage`] if a graph, ours or a framework's, still uses the communicator, and
     /// [`Error::Thread`] if the system will not start a thread. See also the
     /// [common errors](Communicator#common-errors).
     ///
@@ -225,12 +235,9 @@ impl Communicator {
     /// ```
     #[doc(alias("ncclCommFinalize", "ncclCommDestroy"))]
     pub fn finalize(self) -> Result<()> {
-        if self.core.raw.graphs.load(Ordering::Acquire) > 0 {
-            return Err(Error::usage(
-                "finalize",
-                "a graph uses the communicator; drop it first",
-            ));
-        }
+        (self.core).refuse_graphs("finalize", |core| {
+            core.raw.graphs.load(Ordering::Acquire) > 0
+        })?;
         self.core.close()
     }
 
@@ -286,11 +293,13 @@ impl Communicator {
     /// # Errors
     ///
     /// Returns [`Error::Library`] before NCCL 2.29.7, and [`Error::Usage`] if the communicator is
-    /// suspended already. See also the [common errors](Communicator#common-errors).
+    /// suspended already or in a framework's graph. See also the [common errors](Communicator#common-errors).
     #[doc(alias = "ncclCommSuspend")]
     pub fn suspend(&self) -> Result<()> {
         let core = &self.core;
         let suspend = core.raw.library.ncclCommSuspend()?;
+        // Nothing could refuse its replays.
+        core.refuse_graphs("suspend", |core| core.channel.gpu().is_in_graph())?;
         self.begin_change("suspend", State::Active)?;
         core.drain("suspend")?;
         core.call_together("ncclCommSuspend", &[State::Suspended], |raw| {
@@ -325,21 +334,28 @@ impl Communicator {
     /// Notes that an operation is about to be launched on this handle's stream, and holds that back
     /// until the ranks agree on what has been announced.
     #[inline(always)]
-    pub(crate) fn before_launch(&self) -> Result<()> {
+    pub(crate) fn before_launch(&self, is_captured: bool) -> Result<()> {
         let channel = &self.core.channel;
         // A call that is held on the stream runs at the release, and NCCL writes straight into a peer's
         // registered buffer, trusting the count. So with those, a call that differs is never launched.
-        if self.core.has_registered.load(Ordering::Relaxed) {
+        if is_captured || self.core.has_registered.load(Ordering::Relaxed) {
             channel.await_agreement()?;
         }
-        channel.gpu().before_launch(&self.tracked, Some(0));
-        Ok(channel.hold_until_agreed(&self.tracked)?)
+        if !is_captured {
+            channel.gpu().follow_other_threads(&self.tracked)?;
+            channel.gpu().before_launch(&self.tracked, Some(0));
+            channel.hold_until_agreed(&self.tracked)?;
+        }
+        Ok(())
     }
 
     /// Fails if a failure has overtaken the launch.
     #[inline(always)]
-    pub(crate) fn after_launch(&self) -> Result<()> {
-        Ok(self.core.channel.after_launch(&self.tracked, Some(0))?)
+    pub(crate) fn after_launch(&self, is_captured: bool) -> Result<()> {
+        Ok(match is_captured {
+            true => self.core.channel.check_own(),
+            false => self.core.channel.after_launch(&self.tracked, Some(0)),
+        }?)
     }
 
     /// Starts a suspend or a resume. No operation is admitted during either.

@@ -1,13 +1,19 @@
 //! Waiting for operations, with a deadline.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpucomm_buffer::stream::Marker;
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUevent;
+use gpucomm_bootstrap::backend::{self, Issuer};
+use gpucomm_buffer::stream::{Marker, bind};
 
-use crate::{Communicator, Result};
+use crate::{Communicator, Error, Result};
 
 /// The end of the work that a communicator's stream held at one moment.
+///
+/// A task can `.await` it, on any executor. That ends as [`wait`](Self::wait) does.
 #[derive(Debug)]
 #[must_use = "a completion does nothing unless it is waited on"]
 pub struct Completion {
@@ -41,7 +47,7 @@ impl Communicator {
     /// ```
     pub fn completion(&self) -> Result<Completion> {
         Ok(Completion {
-            marker: self.core.mark(&self.tracked)?,
+            marker: self.mark()?,
             comm: self.clone(),
         })
     }
@@ -50,7 +56,7 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// Returns [`Error::Job`](crate::Error::Job) if a peer fails or the job's deadline passes
+    /// Returns [`Error::Job`] if a peer fails or the deadline passes
     /// before the work is done. See also the [common errors](Communicator#common-errors).
     ///
     /// # Examples
@@ -71,14 +77,56 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     pub fn synchronize(&self) -> Result<()> {
-        self.core
-            .wait("synchronize", None, &*self.core.mark(&self.tracked)?)?;
+        self.core.wait("synchronize", None, &*self.mark()?)?;
+        backend::let_go_of_graphs();
         self.core.free_unused_buffers();
         Ok(())
+    }
+
+    fn mark(&self) -> Result<Arc<Marker>> {
+        self.core.check()?;
+        self.op_stream
+            .refuse_capture()
+            .map_err(|error| match error {
+                Error::Buffer(gpucomm_buffer::Error::Cuda(error)) => self.core.fail_on_fault(error),
+                _ => error,
+            })?;
+        let marked = self.core.channel.gpu().mark(&self.tracked);
+        marked.map_err(|error| self.core.fail_on_fault(error))
+    }
+}
+
+impl IntoFuture for Completion {
+    type Output = Result<()>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move { self.issuer().wait_async("a completion", &self.marker).await })
     }
 }
 
 impl Completion {
+    fn issuer(&self) -> &dyn Issuer<Error> {
+        &*self.comm.core
+    }
+
+    /// Makes later work on `stream` wait for this point. The host does not wait.
+    ///
+    /// # Errors
+    ///
+    /// Returns only the [common errors](Communicator#common-errors).
+    pub fn join(&self, stream: &CudaStream) -> Result<()> {
+        self.comm.core.check()?;
+        bind(stream.context())?;
+        // SAFETY: the stream is borrowed, and its context is current.
+        Ok(unsafe { self.marker.hold_back(stream.cu_stream()) }?)
+    }
+
+    /// The event at this point, for a raw stream to wait for. It is valid while `self` exists.
+    pub fn cu_event(&self) -> CUevent {
+        self.marker.cu_event()
+    }
+
     /// Whether the work is done. It does not wait.
     ///
     /// # Errors
@@ -103,18 +151,15 @@ impl Completion {
     /// # Ok(()) }
     /// ```
     pub fn is_complete(&self) -> Result<bool> {
-        self.comm.core.check_process()?;
-        let is_reached = self.marker.is_reached()?;
-        self.comm.check()?;
-        Ok(is_reached)
+        self.issuer().has_reached(&self.marker)
     }
 
-    /// Blocks until the work is done. If a peer fails or the job's deadline passes first, the
+    /// Blocks until the work is done. If a peer fails or the deadline passes first, the
     /// communicator is stopped and the error names the rank.
     ///
     /// # Errors
     ///
-    /// Returns [`Error::Job`](crate::Error::Job) in those two cases. See also the
+    /// Returns [`Error::Job`] in those two cases. See also the
     /// [common errors](Communicator#common-errors).
     ///
     /// # Examples
@@ -144,7 +189,7 @@ impl Completion {
     ///
     /// # Errors
     ///
-    /// Returns [`Error::Job`](crate::Error::Job) if a peer fails or `timeout` passes before the
+    /// Returns [`Error::Job`] if a peer fails or `timeout` passes before the
     /// work is done. See also the [common errors](Communicator#common-errors).
     ///
     /// # Examples

@@ -1,6 +1,7 @@
 //! A communicator whose setup runs in the background.
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
@@ -12,7 +13,9 @@ use super::unclaimed::Unclaimed;
 use super::{Communicator, OpStream};
 use crate::{Config, Result};
 
-/// A communicator whose setup is under way; see [`Communicator::start`].
+const WHAT: &str = "connecting NCCL";
+
+/// A communicator whose setup is under way; see [`Communicator::start`]. A task can `.await` it.
 #[must_use = "the other ranks wait for this one to finish connecting"]
 pub struct Connecting {
     made: Background<Unclaimed>,
@@ -31,6 +34,7 @@ impl Connecting {
         config: &Config,
         init: Result<Init>,
     ) -> Result<Self> {
+        gpucomm_bootstrap::backend::let_go_of_graphs();
         let context = stream.context().clone();
         let made = init.and_then(|(name, init)| {
             check_context(&context)?;
@@ -64,16 +68,36 @@ impl Connecting {
     /// [`Error::Nccl`](crate::Error::Nccl) or [`Error::Cuda`](crate::Error::Cuda) if the setup
     /// fails on this rank.
     pub fn wait(self) -> Result<Communicator> {
-        let Self {
-            made,
-            channel,
-            op_stream,
-            members,
-            config,
-        } = self;
-        let made = channel.wait("connecting NCCL", None, || made.poll());
-        let made = made.inspect_err(|error| channel.fail(&error.to_string()))?;
-        made.claim(channel, op_stream, members, config, None)
+        let made = self.channel.wait(WHAT, None, || self.made.poll());
+        self.finish(made)
+    }
+
+    fn finish(self, made: Result<Unclaimed>) -> Result<Communicator> {
+        let made = made.inspect_err(|error| self.channel.fail(&error.to_string()))?;
+        made.claim(
+            self.channel,
+            self.op_stream,
+            self.members,
+            self.config,
+            None,
+        )
+    }
+}
+
+impl IntoFuture for Connecting {
+    type Output = Result<Communicator>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(mut self) -> Self::IntoFuture {
+        Box::pin(async move {
+            // The thread's result cannot be shared between threads, but it can be sent.
+            let background = &mut self.made;
+            let made = self
+                .channel
+                .wait_async(WHAT, move || background.poll())
+                .await;
+            self.finish(made)
+        })
     }
 }
 

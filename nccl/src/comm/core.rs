@@ -51,6 +51,7 @@ impl Core {
             .name
             .as_deref()
             .inspect(|name| channel.set_name(name));
+        config.timeout.inspect(|&it| channel.set_timeout(it));
         if raw.is_owned {
             let failed = raw.clone();
             channel

@@ -4,6 +4,7 @@
 //! C communicator ([`RawComm`]) to the job's channel.
 
 mod borrow;
+mod captured;
 mod close;
 mod communicator;
 mod completion;
@@ -13,6 +14,7 @@ mod core;
 mod deregister;
 mod init;
 mod locks;
+mod overlap;
 mod raw_comm;
 mod recover;
 mod registered;
@@ -24,10 +26,12 @@ mod unclaimed;
 mod wait;
 
 pub(crate) use self::core::Core;
+pub(crate) use captured::GraphUse;
 pub use communicator::Communicator;
 pub use completion::Completion;
 pub use connecting::Connecting;
 pub(crate) use locks::{in_lock_order, locked_all};
+pub use overlap::{Work, WorkError};
 pub(crate) use raw_comm::{RawComm, State, Stop};
 pub(crate) use registered::{Entry, Registered};
 use streams::OpStream;

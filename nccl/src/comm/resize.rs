@@ -258,6 +258,9 @@ impl Communicator {
         (has_own_settings, shares): (bool, bool),
     ) -> Result<Option<Self>> {
         let parent = &self.core;
+        let mut config = config.clone();
+        config.timeout = config.timeout.or(parent.config.timeout);
+        let config = &config;
         let sharing = parent.sharing.child(
             has_own_settings.then_some(config),
             shares,

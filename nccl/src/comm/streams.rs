@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
-use gpucomm_buffer::stream::refuse_capture;
+use gpucomm_buffer::stream::{bind, refuse_capture};
 
 use crate::Result;
 
@@ -35,9 +35,10 @@ impl OpStream {
         self.raw != self.stream.cu_stream()
     }
 
-    /// The context must be current.
+    /// Makes the context current.
     #[inline]
     pub(crate) fn refuse_capture(&self) -> Result<()> {
+        bind(self.stream.context())?;
         // SAFETY: `stream` keeps `raw` alive, or else its owner does.
         Ok(unsafe { refuse_capture(self.raw) }?)
     }

@@ -1,11 +1,10 @@
 //! Waiting for a communicator's operations, and failing it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::DriverError;
-use gpucomm_bootstrap::backend::{self, TrackedStream};
+use gpucomm_bootstrap::backend::{self, Channel, GpuUser, Issuer};
 use gpucomm_buffer::stream::Marker;
 use nccl_sys::ncclResult_t;
 
@@ -16,6 +15,31 @@ use crate::{Error, Result};
 
 /// NCCL may notice a dead peer just before the job does, and only the job can name it.
 const NEWS_DELAY: Duration = Duration::from_secs(1);
+
+impl Issuer<Error> for Core {
+    fn channel(&self) -> &Channel {
+        &self.channel
+    }
+
+    fn gpu(&self) -> &GpuUser {
+        self.channel.gpu()
+    }
+
+    fn poll(&self, asks_library: bool) -> Result<()> {
+        if asks_library {
+            self.poll_background()?;
+        }
+        self.raw.check()
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        match error {
+            // It may be another communicator's, which leaves this one usable.
+            Error::Job(_) | Error::Aborted { .. } => self.check_own().err().unwrap_or(error),
+            _ => self.fail(error),
+        }
+    }
+}
 
 impl Core {
     /// Fails the communicator and tells the peers, who would otherwise wait for this rank.
@@ -80,35 +104,11 @@ impl Core {
         timeout: Option<Duration>,
         marker: &Marker,
     ) -> Result<()> {
-        let mut last_asked = Instant::now();
-        let waited = self.channel.wait(what, timeout, || {
-            if last_asked.elapsed() > POLL_INTERVAL * 10 {
-                last_asked = Instant::now();
-                self.poll_background()?;
-            }
-            // An abort also lets the stream run on, so this check comes second.
-            let is_reached = marker.is_reached()?;
-            self.raw.check()?;
-            Ok::<_, Error>(is_reached.then_some(()))
-        });
-        waited.map_err(|error| match error {
-            // It may be another communicator's, which leaves this one usable.
-            Error::Job(_) | Error::Aborted { .. } => self.check_own().err().unwrap_or(error),
-            _ => self.fail(error),
-        })
-    }
-
-    /// Marks the end of all that `stream` holds now.
-    pub(crate) fn mark(&self, stream: &TrackedStream) -> Result<Arc<Marker>> {
-        self.check()?;
-        self.channel
-            .gpu()
-            .mark(stream)
-            .map_err(|error| self.fail_on_fault(error))
+        <dyn Issuer<Error>>::wait(self, what, timeout, marker)
     }
 
     /// A stream that cannot be marked is being captured, or else the GPU has faulted.
-    fn fail_on_fault(&self, error: DriverError) -> Error {
+    pub(super) fn fail_on_fault(&self, error: DriverError) -> Error {
         match backend::is_fault(error) {
             true => self.fail(error.into()),
             false => error.into(),

@@ -57,6 +57,7 @@ impl Communicator {
         let (library, context) = (self.core.raw.library, &self.core.context);
         self.core.check_process()?;
         let alloc = library.ncclMemAlloc()?;
+        gpucomm_bootstrap::backend::let_go_of_graphs();
         self.core.free_unused_buffers();
         gpucomm_buffer::sweep();
         let (free, _) = context.mem_get_info()?;

@@ -1,7 +1,6 @@
 //! One-sided signals.
 
 use gpucomm_bootstrap::backend::{Direction, Operation};
-use gpucomm_buffer::stream::bind;
 use nccl_sys::{ncclComm_t, ncclResult_t, ncclWaitSignalDesc_t};
 
 use crate::library::c_int;
@@ -141,8 +140,8 @@ impl Communicator {
         direction: Direction,
         call: impl FnOnce(ncclComm_t) -> ncclResult_t,
     ) -> Result<()> {
-        bind(&self.core.context)?;
-        self.op_stream.refuse_capture()?;
+        let graph = self.foreign_graph()?;
+        graph.iter().try_for_each(|graph| self.enter_graph(graph))?;
         let operation = Operation {
             count: signals.opCnt as usize,
             ..Operation::named(name)
@@ -153,11 +152,11 @@ impl Communicator {
             .map_err(Error::from)
             .and_then(|()| {
                 self.core.locked(name, || {
-                    self.before_launch()?;
+                    self.before_launch(graph.is_some())?;
                     let (raw, give_up) = (&self.core.raw, || self.core.check_own());
                     // SAFETY: the communicator is locked and active.
                     unsafe { raw.poll_until_done(name, call(raw.ptr), give_up) }?;
-                    self.after_launch()
+                    self.after_launch(graph.is_some())
                 })
             })
             .map_err(|error| abandon([&*self.core], error))

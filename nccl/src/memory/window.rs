@@ -54,7 +54,7 @@ pub struct Window<T> {
     entry: Entry,
     region: Region,
     options: WindowOptions,
-    _user: Arc<()>,
+    user: Arc<()>,
     comm: Communicator,
     element: PhantomData<T>,
 }
@@ -130,7 +130,7 @@ impl Communicator {
             entry,
             region,
             options,
-            _user: user,
+            user,
             comm: self.clone(),
             element: PhantomData,
         })
@@ -184,6 +184,25 @@ impl Communicator {
 }
 
 impl<T: Element> Window<T> {
+    /// Another handle to the window, whose puts run on the stream of `comm`. The window is retired
+    /// with its last handle.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] unless `comm` is a handle to the window's own communicator.
+    pub fn on(&self, comm: &Communicator) -> Result<Self> {
+        if !Arc::ptr_eq(&comm.core, &self.comm.core) {
+            let problem = "the window belongs to another communicator; use a handle to that one";
+            return Err(Error::usage("Window::on", problem));
+        }
+        Ok(Self {
+            region: self.region.clone(),
+            user: self.user.clone(),
+            comm: comm.clone(),
+            ..*self
+        })
+    }
+
     /// The number of elements on each rank.
     pub fn len(&self) -> usize {
         self.region.len()
@@ -250,7 +269,7 @@ impl<T: Element> Window<T> {
         let put = raw_comm.library.ncclPutSignal()?;
         let args = Args::new(comm, NAME)?;
         let (window, to) = (self.raw(NAME)?, signal.to_raw(args, 1)?);
-        let mut src = src.lease(comm.stream())?.tentative();
+        let mut src = args.read(src)?;
         if offset
             .checked_add(src.len())
             .is_none_or(|end| end > self.len())

@@ -32,14 +32,26 @@ impl Announcement<'_> {
         Ok(match self.route {
             Route::None => channel.begin(self.operation),
             Route::One(peer, direction) => channel.begin_transfer(self.operation, peer, direction),
-            _ => channel.begin_with_parts(self.operation, self.parts(comm.rank(), comm.size())),
+            _ => {
+                channel.begin_with_parts(self.operation, self.route.parts(comm.rank(), comm.size()))
+            }
         }?)
     }
 
+    /// For a graph, which announces its operations again at each replay.
+    pub(crate) fn into_owned(self) -> Announcement<'static> {
+        Announcement {
+            operation: self.operation,
+            route: self.route.into_owned(),
+        }
+    }
+}
+
+impl Route<'_> {
     fn parts(&self, rank: usize, size: usize) -> impl Iterator<Item = (usize, Direction, usize)> {
         let all = (0..size).flat_map(|peer| [(peer, Direction::Send), (peer, Direction::Receive)]);
         all.filter_map(move |(peer, direction)| {
-            let count = match &self.route {
+            let count = match self {
                 &Route::Root(root, way) if rank == root => (direction != way).then_some(0)?,
                 &Route::Root(root, way) => (peer == root && direction == way).then_some(0)?,
                 Route::Uneven(counts) => {
@@ -52,18 +64,13 @@ impl Announcement<'_> {
         })
     }
 
-    /// For a graph, which announces its operations again at each replay.
-    pub(crate) fn into_owned(self) -> Announcement<'static> {
-        let route = match self.route {
+    fn into_owned(self) -> Route<'static> {
+        match self {
             Route::None => Route::None,
             Route::One(peer, direction) => Route::One(peer, direction),
             Route::AllToAll => Route::AllToAll,
             Route::Root(root, direction) => Route::Root(root, direction),
             Route::Uneven(counts) => Route::Uneven(counts.map(|it| it.into_owned().into())),
-        };
-        Announcement {
-            operation: self.operation,
-            route,
         }
     }
 }
@@ -80,7 +87,7 @@ pub(crate) fn of_group<'a>(
         let is_fused = |call: &&Call<'_>| !call.kind.is_made_of_transfers();
         let fused = own.clone().filter(is_fused).count();
         own.map(move |call| {
-            let mut announcement = call.announcement();
+            let mut announcement = call.announcement(call.named_memory());
             if is_fused(&call) {
                 announcement.operation.others_in_group = fused - 1;
             }
@@ -90,8 +97,36 @@ pub(crate) fn of_group<'a>(
 }
 
 impl<'a> Call<'a> {
+    /// Tells the job. Most calls name no memory, and with that as a constant their description is built
+    /// in place.
     #[inline(always)]
-    pub(crate) fn announcement(&self) -> Announcement<'a> {
+    pub(crate) fn announce(self) -> Result<()> {
+        match self.memory.is_none() && !self.has_registered() {
+            true => self.announcement(Memory::Any).send(self.comm),
+            false => self.announce_with_memory(),
+        }
+    }
+
+    #[inline(never)]
+    fn announce_with_memory(self) -> Result<()> {
+        self.announcement(self.named_memory()).send(self.comm)
+    }
+
+    #[inline(always)]
+    fn has_registered(&self) -> bool {
+        self.comm.core.has_registered.load(Ordering::Relaxed)
+    }
+
+    fn named_memory(&self) -> Memory {
+        match self.memory {
+            Some(&memory) => memory,
+            None if self.has_registered() => self.place_in_windows(),
+            None => Memory::Any,
+        }
+    }
+
+    #[inline(always)]
+    fn announcement(&self, memory: Memory) -> Announcement<'a> {
         let (op, root, route) = match self.kind {
             Kind::AllReduce((op, _)) | Kind::ReduceScatter((op, _)) => {
                 (op.name(), None, Route::None)
@@ -112,7 +147,6 @@ impl<'a> Call<'a> {
                 ("", None, Route::Uneven([send.into(), recv.into()]))
             }
         };
-        let has_registered = self.comm.core.has_registered.load(Ordering::Relaxed);
         let operation = Operation {
             name: self.name,
             count: self.count,
@@ -120,11 +154,7 @@ impl<'a> Call<'a> {
             op,
             root,
             others_in_group: 0,
-            memory: match self.memory {
-                Some(&memory) => memory,
-                None if has_registered => self.place_in_windows(),
-                None => Memory::Any,
-            },
+            memory,
         };
         Announcement { operation, route }
     }

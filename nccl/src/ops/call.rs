@@ -18,7 +18,9 @@ const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
 /// An operator, with NCCL's name for the type that it combines.
 pub(crate) type Combine = (Operator, ncclDataType_t);
 
+/// It has a tag of its own. One that shared the operator's would not be a constant in an inlined call.
 #[derive(Clone, Copy)]
+#[repr(u8)]
 pub(crate) enum Kind<'a> {
     AllReduce(Combine),
     Reduce(Combine, usize),
@@ -52,6 +54,8 @@ pub(crate) struct Call<'a> {
     pub(crate) dst: u64,
     /// Whether a buffer is safe code's, as opposed to one that its owner vouches for.
     pub(crate) is_tracked: bool,
+    /// The framework's capture that its buffers were lent to.
+    pub(crate) capture: Option<u64>,
     /// What the buffer is, if all ranks must mean the same one.
     pub(crate) memory: Option<&'a Memory>,
 }
@@ -158,6 +162,7 @@ impl Call<'_> {
             match self.kind {
                 Kind::AllReduce(by) => target.with_operator(
                     by,
+                    #[inline(always)]
                     |op| collective!(ncclAllReduce | ncclAllReduceConfig: count, by.1, op),
                 ),
                 Kind::Reduce(by, root) => target.with_operator(
@@ -265,7 +270,7 @@ impl Target {
 
     /// Runs `call` with NCCL's value for an operator. One that must be created lives only for the
     /// call, since NCCL copies it before it returns.
-    #[inline]
+    #[inline(always)]
     unsafe fn with_operator(
         self,
         (operator, data_type): Combine,

@@ -1,7 +1,9 @@
 //! The checks on an operation's arguments, which uphold the invariant of [`Call`].
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
-use gpucomm_buffer::{DataType, Lease};
+use gpucomm_bootstrap::backend::{Captured, ForeignGraph};
+use gpucomm_buffer::stream::bind;
+use gpucomm_buffer::{Buffer, BufferMut, DataType, Lease};
 
 use super::call::{Call, Combine, Kind};
 use super::single_rank;
@@ -14,14 +16,47 @@ use crate::{Communicator, Error, ReduceOp, Reduction, Result, Version};
 pub(crate) struct Args<'a> {
     pub(crate) comm: &'a Communicator,
     pub(crate) name: &'static str,
+    /// The framework's capture that the stream is in.
+    pub(crate) capture: Option<u64>,
 }
 
 impl<'a> Args<'a> {
-    /// Fails unless the communicator takes operations.
-    #[inline]
+    /// Fails unless the communicator takes operations. Makes its context current.
+    #[inline(always)]
     pub(crate) fn new(comm: &'a Communicator, name: &'static str) -> Result<Self> {
         comm.core.check_ready(name)?;
-        Ok(Self { comm, name })
+        bind(&comm.core.context)?;
+        let capture = comm.foreign_graph()?.as_ref().map(ForeignGraph::id);
+        Ok(Self {
+            comm,
+            name,
+            capture,
+        })
+    }
+
+    /// A lease that counts only once it is confirmed.
+    #[inline(always)]
+    pub(crate) fn read(self, buffer: &'a impl Buffer) -> Result<Lease<'a>> {
+        match self.capture {
+            None => Ok(buffer.lease(self.comm.stream())?.tentative()),
+            Some(_) => Self::lend_to_graph(self.comm, buffer, false).map(Captured::lease),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn write(self, buffer: &'a mut impl BufferMut) -> Result<Lease<'a>> {
+        match self.capture {
+            None => Ok(buffer.lease_mut(self.comm.stream())?.tentative()),
+            Some(_) => Self::lend_to_graph(self.comm, buffer, true).map(Captured::lease),
+        }
+    }
+
+    #[cold]
+    fn lend_to_graph(comm: &Communicator, buffer: &impl Buffer, writes: bool) -> Result<Captured> {
+        let graph = comm
+            .foreign_graph()?
+            .ok_or(gpucomm_buffer::Error::Capturing)?;
+        Ok(graph.lend(buffer, comm.stream(), writes, comm.allows_slices)?)
     }
 
     #[inline]
@@ -144,7 +179,11 @@ impl<'a> Args<'a> {
     /// A call on all of one buffer.
     #[inline]
     pub(super) fn single(self, kind: Kind<'a>, buffer: &Lease<'_>) -> Call<'a> {
-        let Self { comm, name } = self;
+        let Self {
+            comm,
+            name,
+            capture,
+        } = self;
         let (data_type, count, ptr) = (buffer.data_type(), buffer.len(), buffer.ptr());
         Call {
             comm,
@@ -155,6 +194,7 @@ impl<'a> Args<'a> {
             src: ptr,
             dst: ptr,
             is_tracked: buffer.is_tracked(),
+            capture,
             memory: None,
         }
     }
@@ -170,15 +210,13 @@ impl<'a> Args<'a> {
         dst: &Lease<'_>,
         in_place: Option<u64>,
     ) -> Result<Call<'a>> {
-        let Self { comm, name } = self;
+        let Self {
+            comm,
+            name,
+            capture,
+        } = self;
         let data_type = src.data_type();
-        if data_type != dst.data_type() {
-            return Err(Error::TypeMismatch {
-                operation: name,
-                src: data_type,
-                dst: dst.data_type(),
-            });
-        }
+        same_type(name, data_type, dst.data_type())?;
         let (short, long) = if src.len() <= dst.len() {
             (src, dst)
         } else {
@@ -198,7 +236,20 @@ impl<'a> Args<'a> {
             src: src.ptr(),
             dst: dst.ptr(),
             is_tracked: src.is_tracked() || dst.is_tracked(),
+            capture,
             memory: None,
         })
+    }
+}
+
+#[inline]
+pub(crate) fn same_type(operation: &'static str, src: DataType, dst: DataType) -> Result<()> {
+    match src == dst {
+        true => Ok(()),
+        false => Err(Error::TypeMismatch {
+            operation,
+            src,
+            dst,
+        }),
     }
 }

@@ -616,6 +616,7 @@ impl Communicator {
     /// ```
     pub fn barrier(&self) -> Result<()> {
         self.core.check()?;
+        self.op_stream.refuse_capture()?;
         let kept = self.core.scratch.lock().take();
         // A byte of another stream would tie the two together.
         let kept = kept.filter(|byte| Arc::ptr_eq(byte.stream(), self.stream()));

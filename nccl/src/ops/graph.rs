@@ -2,18 +2,17 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUstreamCaptureMode};
 use cudarc::driver::{CudaStream, result};
 use gpucomm_bootstrap::backend;
-use gpucomm_buffer::stream::{bind, on_any_thread, order, refuse_capture};
+use gpucomm_buffer::stream::{bind, order, refuse_capture};
 use gpucomm_buffer::{Lease, Region};
 
 use super::announce::{self, Announcement};
 use super::group::{Batch, recycle};
 use super::submit::{Purpose, abandon};
-use crate::comm::locked_all;
+use crate::comm::{GraphUse, locked_all};
 use crate::{Communicator, Error, Group, Result};
 
 /// Operations that were captured once, and are replayed with one launch.
@@ -41,19 +40,10 @@ unsafe impl Send for Graph {}
 unsafe impl Sync for Graph {}
 
 /// A graph's claim on a communicator.
-struct User(Communicator);
-
-impl User {
-    fn new(comm: &Communicator) -> Self {
-        comm.core.raw.graphs.fetch_add(1, Ordering::AcqRel);
-        Self(comm.clone())
-    }
-}
-
-impl Drop for User {
-    fn drop(&mut self) {
-        self.0.core.raw.graphs.fetch_sub(1, Ordering::AcqRel);
-    }
+struct User {
+    // First, since the handle may be the last.
+    _use: GraphUse,
+    comm: Communicator,
 }
 
 /// A graph that is being captured; see [`Communicator::capture`].
@@ -98,6 +88,7 @@ impl Communicator {
                 "the stream is borrowed; capture in its own framework",
             ));
         }
+        self.op_stream.refuse_capture()?;
         let stream = self.stream().fork()?;
         // Relaxed, since NCCL allocates and connects during capture, as may the caller.
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
@@ -170,12 +161,13 @@ impl<'c> Capture<'c> {
         }
         let mut operations = Vec::new();
         for (comm, announcement) in announce::of_group(&batch.calls) {
-            let is_same = |user: &User| Arc::ptr_eq(&user.0.core, &comm.core);
+            let is_same = |user: &User| Arc::ptr_eq(&user.comm.core, &comm.core);
             let user = graph.users.iter().position(is_same).unwrap_or_else(|| {
                 // Replays run on the graph's stream, so that communicator must wait for it too.
-                graph
-                    .users
-                    .push(User::new(&comm.with_op_stream(self.comm.op_stream.clone())));
+                graph.users.push(User {
+                    _use: GraphUse::new(&comm.core),
+                    comm: comm.with_op_stream(self.comm.op_stream.clone()),
+                });
                 graph.users.len() - 1
             });
             operations.push((user, announcement.into_owned()));
@@ -212,7 +204,7 @@ impl<'c> Capture<'c> {
     fn finish(mut self) -> Result<Graph> {
         self.end()?;
         let graph = &mut self.graph;
-        for User(comm) in &graph.users {
+        for User { comm, .. } in &graph.users {
             comm.core.channel.await_agreement()?;
         }
         // SAFETY: the graph was just captured, and `exec` is writable.
@@ -275,17 +267,13 @@ impl Graph {
         comm.core.check_process()?;
         users
             .iter()
-            .try_for_each(|user| user.0.core.check_ready(NAME))?;
-        bind(&comm.core.context)?;
+            .try_for_each(|user| user.comm.core.check_ready(NAME))?;
         comm.op_stream.refuse_capture()?;
         let mut leases: Vec<Lease<'_>> = std::mem::take(&mut self.leases);
         for (region, writes) in &self.regions {
             leases.push(region.lease_for(comm.stream(), *writes)?.tentative());
         }
-        let others = self
-            .streams
-            .iter()
-            .map(|other| on_any_thread(other.cu_stream()));
+        let others = self.streams.iter().map(|other| other.cu_stream());
         let (context, own) = (&comm.core.context, comm.op_stream.raw);
         // SAFETY: the graph keeps all these streams, and they are in its context.
         let order = |first, then| unsafe { order(context, first, then) };
@@ -295,21 +283,23 @@ impl Graph {
         }
         others.clone().try_for_each(|other| order(other, own))?;
         leases.iter_mut().for_each(Lease::confirm);
-        let launched = locked_all(users.iter().map(|user| &*user.0.core), NAME, &mut || {
+        let launched = locked_all(users.iter().map(|user| &*user.comm.core), NAME, &mut || {
             for (user, operation) in &self.operations {
-                operation.send(&users[*user].0)?;
+                operation.send(&users[*user].comm)?;
             }
-            users.iter().try_for_each(|user| user.0.before_launch())?;
+            users
+                .iter()
+                .try_for_each(|user| user.comm.before_launch(false))?;
             // SAFETY: the communicators are locked and active, and the buffers are leased.
             unsafe { result::graph::launch(self.exec, own) }?;
             others.clone().try_for_each(|other| order(own, other))?;
             users
                 .iter()
-                .map(|user| user.0.after_launch())
+                .map(|user| user.comm.after_launch(false))
                 .fold(Ok(()), Result::and)
         });
         let launched =
-            launched.map_err(|error| abandon(users.iter().map(|user| &*user.0.core), error));
+            launched.map_err(|error| abandon(users.iter().map(|user| &*user.comm.core), error));
         self.leases = recycle(leases);
         launched
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use gpucomm_buffer::{Buffer, BufferMut, Lease, Region};
 
 use super::call::Call;
+use super::check::Args;
 use super::submit::{Purpose, launch, submit};
 use crate::{Communicator, Error, Result};
 
@@ -172,30 +173,26 @@ impl<'a> Group<'_, 'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn read(
-        &mut self,
-        name: &'static str,
-        buffer: &'a impl Buffer,
-    ) -> Result<Lease<'a>> {
-        match self.keep(name, buffer, false)? {
+    pub(crate) fn read(&mut self, args: Args<'a>, buffer: &'a impl Buffer) -> Result<Lease<'a>> {
+        match self.keep(args.name, buffer, false)? {
             Some(lease) => Ok(lease),
-            None => Ok(buffer.lease(self.comm.stream())?.tentative()),
+            None => args.read(buffer),
         }
     }
 
     #[inline(always)]
     pub(crate) fn write(
         &mut self,
-        name: &'static str,
+        args: Args<'a>,
         buffer: &'a mut impl BufferMut,
     ) -> Result<Lease<'a>> {
-        match self.keep(name, buffer, true)? {
+        match self.keep(args.name, buffer, true)? {
             Some(lease) => Ok(lease),
-            None => Ok(buffer.lease_mut(self.comm.stream())?.tentative()),
+            None => args.write(buffer),
         }
     }
 
-    /// While a graph is captured, has it keep `buffer` alive.
+    /// While a graph of ours is captured, has it keep `buffer` alive.
     #[inline(always)]
     fn keep(
         &mut self,
@@ -223,10 +220,10 @@ impl<'a> Group<'_, 'a> {
     pub(crate) fn push<const N: usize>(
         &mut self,
         call: Call<'a>,
-        mut leases: [Lease<'a>; N],
+        leases: [Lease<'a>; N],
     ) -> Result<()> {
         match &mut self.batch {
-            None => launch(call, &mut leases),
+            None => launch(call, leases),
             Some(batch) => {
                 batch.calls.push(call);
                 batch.leases.extend(leases);

@@ -16,8 +16,9 @@ mod record;
 mod single_rank;
 mod submit;
 mod trivial;
+mod warm_up;
 
-pub(crate) use check::Args;
+pub(crate) use check::{Args, same_type};
 pub use graph::{Capture, Graph};
 pub use group::Group;
 pub(crate) use group::{needs_shared, recycle};

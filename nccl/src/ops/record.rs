@@ -22,7 +22,7 @@ impl<'a> Group<'_, 'a> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, "all_reduce")?;
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("dst", dst.len(), src.len())?;
         let kind = Kind::AllReduce(args.combine(op, &src)?);
         self.push(args.pair(kind, src.len(), &src, &dst, Some(0))?, [src, dst])
@@ -43,7 +43,7 @@ impl<'a> Group<'_, 'a> {
     }
 
     /// An all-reduce in place that the job knows as `name`, of `memory`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn all_reduce_as<T>(
         &mut self,
         name: &'static str,
@@ -52,7 +52,7 @@ impl<'a> Group<'_, 'a> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, name)?;
-        let buffer = self.write(args.name, buffer)?;
+        let buffer = self.write(args, buffer)?;
         let call = args.single(Kind::AllReduce(args.combine(op, &buffer)?), &buffer);
         self.push(Call { memory, ..call }, [buffer])
     }
@@ -70,7 +70,7 @@ impl<'a> Group<'_, 'a> {
         root: usize,
     ) -> Result<()> {
         let args = Args::new(self.comm, "reduce")?;
-        let (dst, src) = (args.at_root("dst", dst, root)?, self.read(args.name, src)?);
+        let (dst, src) = (args.at_root("dst", dst, root)?, self.read(args, src)?);
         let kind = Kind::Reduce(args.combine(op, &src)?, root);
         let Some(dst) = dst else {
             let call = Call {
@@ -79,7 +79,7 @@ impl<'a> Group<'_, 'a> {
             };
             return self.push(call, [src]);
         };
-        let dst = self.write(args.name, dst)?;
+        let dst = self.write(args, dst)?;
         args.length("dst", dst.len(), src.len())?;
         self.push(args.pair(kind, src.len(), &src, &dst, Some(0))?, [src, dst])
     }
@@ -96,7 +96,7 @@ impl<'a> Group<'_, 'a> {
         root: usize,
     ) -> Result<()> {
         let args = Args::new(self.comm, "reduce")?;
-        let (root, buffer) = (args.rank(root)?, self.write(args.name, buffer)?);
+        let (root, buffer) = (args.rank(root)?, self.write(args, buffer)?);
         self.push(
             args.single(Kind::Reduce(args.combine(op, &buffer)?, root), &buffer),
             [buffer],
@@ -115,7 +115,7 @@ impl<'a> Group<'_, 'a> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, "reduce_scatter")?;
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("src", src.len(), args.for_all(dst.len()))?;
         let (kind, own) = (
             Kind::ReduceScatter(args.combine(op, &src)?),
@@ -139,7 +139,7 @@ impl<'a> Group<'_, 'a> {
         op: impl Reduction<T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, "reduce_scatter")?;
-        let buffer = self.write(args.name, buffer)?;
+        let buffer = self.write(args, buffer)?;
         let (count, dst) = args.divide(&buffer)?;
         let kind = Kind::ReduceScatter(args.combine(op, &buffer)?);
         let call = Call {
@@ -165,7 +165,7 @@ impl<'a> Group<'_, 'a> {
         let Some(src) = args.at_root("src", src, root)? else {
             return self.broadcast_in_place(dst, root);
         };
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("dst", dst.len(), src.len())?;
         self.push(
             args.pair(Kind::Broadcast(root), src.len(), &src, &dst, Some(0))?,
@@ -184,7 +184,7 @@ impl<'a> Group<'_, 'a> {
         root: usize,
     ) -> Result<()> {
         let args = Args::new(self.comm, "broadcast")?;
-        let (root, buffer) = (args.rank(root)?, self.write(args.name, buffer)?);
+        let (root, buffer) = (args.rank(root)?, self.write(args, buffer)?);
         self.push(args.single(Kind::Broadcast(root), &buffer), [buffer])
     }
 
@@ -199,7 +199,7 @@ impl<'a> Group<'_, 'a> {
         dst: &'a mut impl BufferMut<Element = T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, "all_gather")?;
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("dst", dst.len(), args.for_all(src.len()))?;
         let own = args.own_part(&src);
         self.push(
@@ -215,7 +215,7 @@ impl<'a> Group<'_, 'a> {
     /// Fails as that method does.
     pub fn all_gather_in_place(&mut self, buffer: &'a mut impl BufferMut) -> Result<()> {
         let args = Args::new(self.comm, "all_gather")?;
-        let buffer = self.write(args.name, buffer)?;
+        let buffer = self.write(args, buffer)?;
         let (count, src) = args.divide(&buffer)?;
         let call = Call {
             count,
@@ -237,7 +237,7 @@ impl<'a> Group<'_, 'a> {
         counts: &'a [usize],
     ) -> Result<()> {
         let args = Args::new(self.comm, "all_gather_uneven")?;
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("dst", dst.len(), args.total("counts", counts)?)?;
         args.length("src", src.len(), counts[args.comm.rank()])?;
         self.push(
@@ -257,7 +257,7 @@ impl<'a> Group<'_, 'a> {
         dst: &'a mut impl BufferMut<Element = T>,
     ) -> Result<()> {
         let args = Args::new(self.comm, "all_to_all")?;
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("dst", dst.len(), src.len())?;
         self.push(
             args.pair(Kind::AllToAll, args.divide(&src)?.0, &src, &dst, None)?,
@@ -278,7 +278,7 @@ impl<'a> Group<'_, 'a> {
         recv_counts: &'a [usize],
     ) -> Result<()> {
         let args = Args::new(self.comm, "all_to_all_uneven")?;
-        let (src, dst) = (self.read(args.name, src)?, self.write(args.name, dst)?);
+        let (src, dst) = (self.read(args, src)?, self.write(args, dst)?);
         args.length("src", src.len(), args.total("send_counts", send_counts)?)?;
         args.length("dst", dst.len(), args.total("recv_counts", recv_counts)?)?;
         let rank = args.comm.rank();
@@ -306,7 +306,7 @@ impl<'a> Group<'_, 'a> {
         root: usize,
     ) -> Result<()> {
         let (args, kind) = (Args::new(self.comm, "gather")?, Kind::Gather(root));
-        let (dst, src) = (args.at_root("dst", dst, root)?, self.read(args.name, src)?);
+        let (dst, src) = (args.at_root("dst", dst, root)?, self.read(args, src)?);
         let Some(dst) = dst else {
             let call = Call {
                 dst: 0,
@@ -314,7 +314,7 @@ impl<'a> Group<'_, 'a> {
             };
             return self.push(call, [src]);
         };
-        let (dst, own) = (self.write(args.name, dst)?, args.own_part(&src));
+        let (dst, own) = (self.write(args, dst)?, args.own_part(&src));
         args.length("dst", dst.len(), args.for_all(src.len()))?;
         self.push(
             args.pair(kind, src.len(), &src, &dst, Some(own))?,
@@ -334,7 +334,7 @@ impl<'a> Group<'_, 'a> {
         root: usize,
     ) -> Result<()> {
         let (args, kind) = (Args::new(self.comm, "scatter")?, Kind::Scatter(root));
-        let (src, dst) = (args.at_root("src", src, root)?, self.write(args.name, dst)?);
+        let (src, dst) = (args.at_root("src", src, root)?, self.write(args, dst)?);
         let Some(src) = src else {
             let call = Call {
                 src: 0,
@@ -342,7 +342,7 @@ impl<'a> Group<'_, 'a> {
             };
             return self.push(call, [dst]);
         };
-        let (src, own) = (self.read(args.name, src)?, args.own_part(&dst));
+        let (src, own) = (self.read(args, src)?, args.own_part(&dst));
         args.length("src", src.len(), args.for_all(dst.len()))?;
         self.push(
             args.pair(kind, dst.len(), &src, &dst, Some(own))?,
@@ -357,7 +357,7 @@ impl<'a> Group<'_, 'a> {
     /// Fails as that method does, except that `peer` may be this rank.
     pub fn send(&mut self, src: &'a impl Buffer, peer: usize) -> Result<()> {
         let args = Args::new(self.comm, "send")?;
-        let (peer, src) = (args.rank(peer)?, self.read(args.name, src)?);
+        let (peer, src) = (args.rank(peer)?, self.read(args, src)?);
         self.push(args.single(Kind::Send(peer), &src), [src])
     }
 
@@ -368,7 +368,7 @@ impl<'a> Group<'_, 'a> {
     /// Fails as that method does, except that `peer` may be this rank.
     pub fn recv(&mut self, dst: &'a mut impl BufferMut, peer: usize) -> Result<()> {
         let args = Args::new(self.comm, "recv")?;
-        let (peer, dst) = (args.rank(peer)?, self.write(args.name, dst)?);
+        let (peer, dst) = (args.rank(peer)?, self.write(args, dst)?);
         self.push(args.single(Kind::Recv(peer), &dst), [dst])
     }
 }

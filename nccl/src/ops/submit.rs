@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
+use gpucomm_bootstrap::backend::ForeignGraph;
 use gpucomm_buffer::Lease;
 use gpucomm_buffer::stream::{bind, order};
 use nccl_sys::{ncclResult_t, ncclSimInfo_t};
@@ -12,7 +13,7 @@ use super::call::{Call, Kind};
 use super::{announce, trivial};
 use crate::comm::{Core, Stop, in_lock_order, locked_all};
 use crate::library::{Status, status_of};
-use crate::{Communicator, Error, Result};
+use crate::{Error, Result};
 
 /// What becomes of a batch of calls.
 #[derive(Clone, Copy)]
@@ -30,23 +31,27 @@ pub(crate) enum Purpose {
 /// The path to here and on to NCCL is always inlined. The kind of call is then a constant, and calls
 /// and leases are not copied through memory, which took a quarter of this crate's time in a call.
 #[inline(always)]
-pub(crate) fn launch(call: Call<'_>, leases: &mut [Lease<'_>]) -> Result<()> {
+pub(crate) fn launch<const N: usize>(call: Call<'_>, mut leases: [Lease<'_>; N]) -> Result<()> {
     let (comm, core) = (call.comm, &*call.comm.core);
-    if call.kind.is_transfer() || call.needs_group() || comm.op_stream.is_borrowed() {
-        return submit(&[call], leases, Purpose::Launch).map(drop);
+    let is_foreign = call.capture.is_some() || comm.op_stream.is_borrowed();
+    if is_foreign || call.kind.is_transfer() || call.needs_group() {
+        return submit(&[call], &mut { leases }, Purpose::Launch).map(drop);
     }
-    prepare(&call)?;
     leases.iter_mut().for_each(Lease::confirm);
-    let launched = core.locked(call.name, || {
-        call.announcement().send(comm)?;
-        comm.before_launch()?;
-        // SAFETY: the communicator is locked and active, and the stream is its own.
-        if unsafe { issue(&call, comm.op_stream.raw) }? == Status::InProgress {
-            // SAFETY: as above.
-            unsafe { wait_for_launch(core, call.name) }?;
-        }
-        comm.after_launch()
-    });
+    let launched = core.locked(
+        call.name,
+        #[inline(always)]
+        || {
+            call.announce()?;
+            comm.before_launch(false)?;
+            // SAFETY: the communicator is locked and active, and the stream is its own.
+            if unsafe { issue(&call, comm.op_stream.raw) }? == Status::InProgress {
+                // SAFETY: as above.
+                unsafe { wait_for_launch(core, call.name) }?;
+            }
+            comm.after_launch(false)
+        },
+    );
     launched.map_err(|error| abandon([core], error))
 }
 
@@ -60,9 +65,9 @@ pub(crate) fn submit(
         return Ok(Duration::ZERO);
     }
     check_transfers_to_self(calls)?;
-    let is_launch = matches!(purpose, Purpose::Launch);
+    let (is_launch, capture) = (matches!(purpose, Purpose::Launch), calls[0].capture);
     if !matches!(purpose, Purpose::Capture(_)) {
-        calls.iter().try_for_each(prepare)?;
+        (calls.iter()).try_for_each(|call| prepare(call, capture.filter(|_| is_launch)))?;
         leases.iter_mut().for_each(Lease::confirm);
         calls
             .iter()
@@ -72,12 +77,12 @@ pub(crate) fn submit(
     let mut issue_locked = || {
         // Even a capture or an estimate may wait for the peers, while NCCL connects to them.
         announce::of_group(calls).try_for_each(|(comm, call)| call.send(comm))?;
-        launches.clone().try_for_each(Communicator::before_launch)?;
+        (launches.clone()).try_for_each(|comm| comm.before_launch(capture.is_some()))?;
         // SAFETY: `locked_all` locks every communicator and checks that it is active.
         let estimate = unsafe { issue_group(calls, purpose) }?;
         launches
             .clone()
-            .map(Communicator::after_launch)
+            .map(|comm| comm.after_launch(capture.is_some()))
             .fold(Ok(()), Result::and)?;
         Ok(estimate)
     };
@@ -91,17 +96,14 @@ pub(crate) fn submit(
     submitted
 }
 
-/// The checks that need CUDA. They come last, and still leave the communicator usable.
-#[inline]
-fn prepare(call: &Call<'_>) -> Result<()> {
+/// Requires that the call is in the group's `capture`, or in none, both when it was recorded and now.
+fn prepare(call: &Call<'_>, capture: Option<u64>) -> Result<()> {
     bind(&call.comm.core.context)?;
-    if call.is_tracked {
-        call.comm.op_stream.refuse_capture()?;
-    } else {
-        // The memory's owner may be capturing the operation, to replay it unseen.
-        call.comm.core.channel.gpu().expect_uncounted_work();
+    let graph = call.comm.foreign_graph()?;
+    if call.capture != capture || graph.as_ref().map(ForeignGraph::id) != capture {
+        return Err(gpucomm_buffer::Error::Capturing.into());
     }
-    Ok(())
+    graph.map_or(Ok(()), |graph| call.comm.enter_graph(&graph))
 }
 
 enum Moment {

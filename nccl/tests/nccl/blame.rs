@@ -253,7 +253,9 @@ fn a_replay_that_one_rank_skips_is_not_blamed_on_the_hardware() {
                 &["Either a rank has skipped work that is not counted"],
             );
         } else {
-            pause(4500);
+            while comm.check().is_ok() {
+                pause(20);
+            }
         }
         Ok(())
     });

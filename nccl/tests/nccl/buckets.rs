@@ -2,7 +2,7 @@
 
 use nccl::{Buckets, Communicator, Sum};
 
-use crate::{assert_error, connect, late, put_error_aside};
+use crate::{assert_error, connect, late};
 
 fn first_elements(comm: &Communicator, buckets: &Buckets<f32>) -> anyhow::Result<[f32; 2]> {
     let first = |index| anyhow::Ok(comm.stream().clone_dtoh(&buckets.tensor(index)?)?[0]);
@@ -20,11 +20,13 @@ fn a_refused_call_can_be_tried_again() {
         for index in 0..2 {
             stream.memcpy_dtod(&ones, &mut buckets.tensor(index)?)?;
         }
-        put_error_aside(stream.context());
-        assert_error(buckets.ready(0), &["CUDA_ERROR_INVALID_VALUE"]);
+        comm.suspend()?;
+        assert_error(buckets.ready(0), &["suspended"]);
+        comm.resume()?;
         buckets.ready(0)?;
-        put_error_aside(stream.context());
-        assert_error(buckets.finish(), &["CUDA_ERROR_INVALID_VALUE"]);
+        comm.suspend()?;
+        assert_error(buckets.finish(), &["suspended"]);
+        comm.resume()?;
         buckets.finish()?;
         assert_eq!(first_elements(&comm, &buckets)?, [2.0, 2.0]);
         Ok(())

@@ -183,7 +183,7 @@ fn graphs_and_buckets_are_held_as_other_work_is() {
     }
 }
 
-/// The first stream that a context makes waits for all its work.
+/// Loading their kernels waits for all the GPU's work.
 #[test]
 fn making_buckets_behind_held_work_returns_the_error() {
     patient(2).run(|job| {

@@ -9,7 +9,7 @@ use gpucomm_bootstrap::backend::Operation;
 use gpucomm_buffer::{Buffer, BufferMut, Lease};
 
 use super::module::refusal;
-use crate::runtime::{Runtime, SIGNALS};
+use crate::runtime::{Runtime, SIGNALS, Target};
 use crate::{Error, Module, Result, Team};
 
 /// A kernel of a [`Module`], which it keeps loaded.
@@ -72,12 +72,11 @@ impl Kernel {
     /// # Ok(()) }
     /// ```
     pub fn launch_builder<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Launch<'a> {
-        let error = self.runtime().enter(stream).err();
+        let target = self.runtime().enter(stream);
         Launch {
             kernel: self,
-            stream,
+            target: target.and_then(|it| it.keep(|| self.module.clone()).map(|()| it)),
             arguments: Vec::new(),
-            error,
         }
     }
 
@@ -120,7 +119,7 @@ impl Kernel {
         self.function
     }
 
-    fn runtime(&self) -> &Runtime {
+    fn runtime(&self) -> &Arc<Runtime> {
         &self.module.0.world.runtime
     }
 }
@@ -155,9 +154,8 @@ enum Argument<'a> {
 #[must_use = "nothing runs until it is launched"]
 pub struct Launch<'a> {
     kernel: &'a Kernel,
-    stream: &'a Arc<CudaStream>,
+    target: Result<Target<'a>>,
     arguments: Vec<Argument<'a>>,
-    error: Option<Error>,
 }
 
 impl<'a> Launch<'a> {
@@ -171,31 +169,26 @@ impl<'a> Launch<'a> {
     /// Adds a pointer to symmetric memory, or to other memory that the kernel only reads. Across
     /// streams it is ordered as a read, so two kernels that signal each other there can run at once.
     pub fn buffer(self, buffer: &'a impl Buffer) -> Self {
-        self.lease(|stream| buffer.lease(stream))
+        self.lease(|target| target.read(buffer))
     }
 
     /// Adds a pointer to memory that the kernel writes.
     pub fn buffer_mut(self, buffer: &'a mut impl BufferMut) -> Self {
-        self.lease(|stream| buffer.lease_mut(stream))
+        self.lease(|target| target.write(buffer))
     }
 
     /// Adds a team, as an `nvshmem_team_t`.
-    pub fn team(self, team: &'a Team) -> Self {
+    pub fn team(mut self, team: &'a Team) -> Self {
+        self.target = (self.target).and_then(|it| it.keep(|| team.clone()).map(|()| it));
         self.value(&team.state.handle)
     }
 
-    fn lease(
-        mut self,
-        lease: impl FnOnce(&'a CudaStream) -> Result<Lease<'a>, gpucomm_buffer::Error>,
-    ) -> Self {
-        if self.error.is_none() {
-            match lease(self.stream) {
-                Ok(lease) => self
-                    .arguments
-                    .push(Argument::Buffer(lease.ptr(), lease.tentative())),
-                Err(error) => self.error = Some(error.into()),
-            }
-        }
+    fn lease(mut self, lease: impl FnOnce(Target<'a>) -> Result<Lease<'a>>) -> Self {
+        self.target = self.target.and_then(|target| {
+            let lease = lease(target)?;
+            self.arguments.push(Argument::Buffer(lease.ptr(), lease));
+            Ok(target)
+        });
         self
     }
 
@@ -231,11 +224,10 @@ impl<'a> Launch<'a> {
     /// # Ok(()) }
     /// ```
     pub unsafe fn launch(mut self, config: LaunchConfig) -> Result<()> {
-        self.error.take().map_or(Ok(()), Err)?;
-        self.kernel.runtime().enter(self.stream)?;
-        let (runtime, stream) = (self.kernel.runtime(), self.stream);
+        let target = self.target.clone()?;
+        target.confirm()?;
         // SAFETY: the caller vouches for the kernel and its arguments.
-        runtime.enqueue(stream, SIGNALS, |_| unsafe { self.enqueue(config, false) })
+        target.enqueue(SIGNALS, |_| unsafe { self.enqueue(target, config, false) })
     }
 
     /// Launches a kernel that waits for other members of `team`, or runs the team's collectives.
@@ -275,7 +267,10 @@ impl<'a> Launch<'a> {
     /// ```
     #[doc(alias = "nvshmemx_collective_launch")]
     pub unsafe fn launch_collective(mut self, team: &Team, config: LaunchConfig) -> Result<()> {
-        self.error.take().map_or(Ok(()), Err)?;
+        let target = self.target.clone()?;
+        target
+            .confirm()
+            .and_then(|()| target.keep(|| team.clone()))?;
         let (kernel, runtime) = (self.kernel, self.kernel.runtime());
         let volume = |(x, y, z): (u32, u32, u32)| x.saturating_mul(y).saturating_mul(z);
         let (blocks, threads) = (volume(config.grid_dim), volume(config.block_dim));
@@ -290,16 +285,20 @@ impl<'a> Launch<'a> {
         let is_cooperative = runtime.context.attribute(cooperative)? != 0;
         let operation = Operation::named(kernel.name);
         // SAFETY: the caller vouches for the kernel and its arguments.
-        team.state
-            .submit_broadcast(runtime, operation, self.stream, |_| unsafe {
-                self.enqueue(config, is_cooperative)
-            })
+        team.state.submit_broadcast(operation, target, |_| unsafe {
+            self.enqueue(target, config, is_cooperative)
+        })
     }
 
     /// # Safety
     ///
     /// As for [`Launch::launch`].
-    unsafe fn enqueue(&mut self, config: LaunchConfig, is_cooperative: bool) -> Result<()> {
+    unsafe fn enqueue(
+        &mut self,
+        target: Target<'_>,
+        config: LaunchConfig,
+        is_cooperative: bool,
+    ) -> Result<()> {
         let pointers = self.arguments.iter_mut().map(|argument| match argument {
             Argument::Value(value) => value.cast_mut(),
             Argument::Buffer(address, lease) => {
@@ -318,7 +317,7 @@ impl<'a> Launch<'a> {
             block_dim,
             shared_mem_bytes,
         } = config;
-        let (function, stream) = (self.kernel.function, self.stream.cu_stream());
+        let (function, stream) = (self.kernel.function, target.stream.cu_stream());
         // SAFETY: the driver only reads the arguments, during this call. The leases keep the
         // buffers, and the module is unloaded only after the GPU has drained.
         Ok(unsafe {

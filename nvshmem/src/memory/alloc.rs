@@ -79,6 +79,7 @@ impl World {
 
 impl Runtime {
     pub(crate) fn allocate(&self, bytes: u64, align: u64) -> Result<CUdeviceptr> {
+        gpucomm_bootstrap::backend::let_go_of_graphs();
         self.bind()?;
         let world = self.world();
         // The library's allocator runs a barrier of the world.

@@ -8,7 +8,7 @@ use cudarc::driver::{
     CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs,
     PushKernelArg, SyncOnDrop,
 };
-use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, Region};
+use gpucomm_buffer::{Buffer, BufferMut, Claims, Element, Lease, Lend, Region};
 
 use crate::{Result, Symmetric};
 
@@ -110,6 +110,15 @@ unsafe impl<T: Element> BufferMut for Symmetric<T> {
     ) -> Result<Lease<'a>, gpucomm_buffer::Error> {
         // SAFETY: the part holds `T`s.
         unsafe { self.part.lease(stream, true, T::TYPE) }
+    }
+}
+
+// SAFETY: no stream frees symmetric memory, so its leases put no wait off, and any handle will do.
+unsafe impl<T: Element> Lend for Symmetric<T> {
+    type Lent<'a> = &'a mut Self;
+
+    fn lend<'a>(&'a mut self, _: &'a Claims) -> &'a mut Self {
+        self
     }
 }
 

@@ -13,7 +13,7 @@ use gpucomm_buffer::{Element, Lease, Part, check_range};
 
 use crate::error::{check_len, check_pe};
 use crate::ffi::pointer;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Target};
 use crate::{Result, World};
 
 /// Device memory that exists on every PE, and that every PE can read and write.
@@ -195,7 +195,7 @@ impl<T> Symmetric<T> {
     }
 
     #[inline]
-    pub(crate) fn runtime(&self) -> &Runtime {
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
         &self.allocation.runtime
     }
 
@@ -228,7 +228,7 @@ impl<T: Element> Symmetric<T> {
     /// ```
     pub fn copy_from_host(&self, src: &[T], stream: &Arc<CudaStream>) -> Result<()> {
         check_len("copy_from_host", "source", self.len, src.len())?;
-        let _order = self.enter(stream, true)?;
+        let _order = self.use_on(self.runtime().enter_blocking(stream)?, true)?;
         self.copy("copy_from_host", stream, || {
             // SAFETY: the lengths are equal, and `copy` waits until `src` has been read.
             unsafe { result::memcpy_htod_async(self.address, src, stream.cu_stream()) }
@@ -262,7 +262,7 @@ impl<T: Element> Symmetric<T> {
     /// ```
     pub fn copy_to_host(&self, dst: &mut [T], stream: &Arc<CudaStream>) -> Result<()> {
         check_len("copy_to_host", "destination", self.len, dst.len())?;
-        let _order = self.enter(stream, false)?;
+        let _order = self.use_on(self.runtime().enter_blocking(stream)?, false)?;
         self.read_unordered(dst, stream)
     }
 
@@ -306,24 +306,32 @@ impl<T: Element> Symmetric<T> {
 
     /// Checks that an operation may be enqueued on `stream`, and orders its use of this PE's elements.
     #[inline]
-    pub(crate) fn enter<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> Result<Lease<'a>> {
-        self.runtime().enter(stream)?;
+    pub(crate) fn use_on<'a>(&'a self, target: Target<'a>, writes: bool) -> Result<Lease<'a>> {
+        if target.capture.is_some() {
+            return Ok(target.lend_to_graph(self, writes)?.lease());
+        }
         // SAFETY: the part holds `T`s.
-        Ok(unsafe { self.part.lease(stream, writes, T::TYPE) }?)
+        Ok(unsafe { self.part.lease(target.stream, writes, T::TYPE) }?)
     }
 
     /// As [`enter`](Self::enter) for a transfer with `pe`, which orders nothing unless it is this PE.
     #[inline]
-    pub(crate) fn enter_at<'a>(
+    pub(crate) fn use_at<'a>(
         &'a self,
         pe: usize,
-        stream: &'a CudaStream,
+        target: Target<'a>,
         writes: bool,
     ) -> Result<Option<Lease<'a>>> {
         match pe == self.runtime().my_pe {
-            true => self.enter(stream, writes).map(Some),
-            false => self.runtime().enter(stream).map(|()| None),
+            true => self.use_on(target, writes).map(Some),
+            false => self.name_on(target).map(|()| None),
         }
+    }
+
+    /// For a use that is not ordered against this PE's others. A graph must still keep the memory.
+    #[inline]
+    pub(crate) fn name_on(&self, target: Target<'_>) -> Result<()> {
+        target.keep(|| self.allocation.clone())
     }
 
     pub(crate) fn copy(

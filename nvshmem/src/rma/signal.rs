@@ -8,7 +8,7 @@ use gpucomm_buffer::{Buffer, Element};
 
 use crate::error::{check_disjoint, check_pe};
 use crate::ffi::{pointer, raw};
-use crate::runtime::SIGNALS;
+use crate::runtime::{SIGNALS, Target};
 use crate::{Compare, Result, Symmetric};
 
 /// How a [`Signal`] changes.
@@ -22,6 +22,12 @@ pub enum SignalOp {
 }
 
 impl SignalOp {
+    /// On some systems NVSHMEM would leave a graph the address of the value on the host's stack.
+    fn avoids_library(self, target: Target<'_>, pe: usize) -> bool {
+        let is_mapped = || target.runtime.is_mapped.get(pe) == Some(&true);
+        matches!(self, Self::Set(_)) && target.capture.is_some() && is_mapped()
+    }
+
     /// The value and the operator as C takes them.
     fn to_raw(self) -> (u64, c_int) {
         match self {
@@ -99,10 +105,14 @@ impl Signal {
     pub fn update(&self, op: SignalOp, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.word.runtime();
         let pe = check_pe(pe, runtime.n_pes)?;
-        runtime.enter(stream)?;
+        let target = runtime.enter(stream)?;
+        self.word.name_on(target)?;
+        if let (SignalOp::Set(value), true) = (op, op.avoids_library(target, pe as usize)) {
+            return self.word.put_through_word(value, pe, target);
+        }
         let update = runtime.library.nvshmemx_signal_op_on_stream()?;
         let (value, op) = op.to_raw();
-        runtime.enqueue(stream, None, |_| {
+        target.enqueue(None, |_| {
             // SAFETY: the word is symmetric, and the PE exists.
             unsafe { update(pointer(self.word.address), value, op, pe, raw(stream)) };
             Ok(())
@@ -142,10 +152,11 @@ impl Signal {
     pub fn wait_until(&self, compare: Compare, value: u64, stream: &Arc<CudaStream>) -> Result<()> {
         let runtime = self.word.runtime();
         runtime.require_mps("wait_until")?;
-        runtime.enter(stream)?;
+        let target = runtime.enter(stream)?;
+        self.word.name_on(target)?;
         let wait = runtime.library.nvshmemx_signal_wait_until_on_stream()?;
         runtime.world().channel.expect_signals();
-        runtime.enqueue(stream, SIGNALS, |_| {
+        target.enqueue(SIGNALS, |_| {
             // SAFETY: the word is symmetric, and the run is not limited.
             unsafe {
                 wait(
@@ -292,15 +303,22 @@ impl<T: Element> Symmetric<T> {
         is_blocking: bool,
     ) -> Result<()> {
         let (runtime, library) = (self.runtime(), self.runtime().library);
-        runtime.enter(stream)?;
+        let target = runtime.enter(stream)?;
+        self.name_on(target)
+            .and_then(|()| signal.word.name_on(target))?;
+        let is_blocking = is_blocking || target.capture.is_some();
         // Over a network, NVSHMEM's non-blocking call lets the signal pass the data.
         let is_blocking = is_blocking || runtime.is_mapped.get(pe) == Some(&false);
         check_disjoint("put_signal", &self.addresses(), &signal.word.addresses())?;
+        if op.avoids_library(target, pe) {
+            self.put(src, pe, stream)?;
+            return signal.update(op, pe, stream);
+        }
         self.transfer(
             "put_signal",
-            src.lease(stream)?,
+            target.read(src)?,
             pe,
-            stream,
+            target,
             |calls, local, pe| {
                 let put = if is_blocking {
                     library.nvshmemx_putmem_signal_on_stream()?

@@ -6,7 +6,8 @@ use cudarc::driver::CudaStream;
 use gpucomm_buffer::{Buffer, BufferMut, Element, Lease, check_range};
 
 use crate::error::{check_disjoint, check_pe};
-use crate::ffi::{pointer, raw};
+use crate::ffi::pointer;
+use crate::runtime::Target;
 use crate::{Error, Result, Symmetric};
 
 /// CUDA's limit on the distance between the rows of a copy.
@@ -69,14 +70,9 @@ impl<T: Element> Symmetric<T> {
         pe: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        let _own = self.enter_at(pe, stream, true)?;
-        self.strided(
-            Direction::Put,
-            src.lease(stream)?.tentative(),
-            strides,
-            pe,
-            stream,
-        )
+        let target = self.runtime().enter(stream)?;
+        let _own = self.use_at(pe, target, true)?;
+        self.strided(Direction::Put, target.read(src)?, strides, pe, target)
     }
 
     /// Reads evenly spaced elements on `pe` into evenly spaced elements of `dst`.
@@ -113,14 +109,9 @@ impl<T: Element> Symmetric<T> {
         pe: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        let _own = self.enter_at(pe, stream, false)?;
-        self.strided(
-            Direction::Get,
-            dst.lease_mut(stream)?.tentative(),
-            strides,
-            pe,
-            stream,
-        )
+        let target = self.runtime().enter(stream)?;
+        let _own = self.use_at(pe, target, false)?;
+        self.strided(Direction::Get, target.write(dst)?, strides, pe, target)
     }
 
     fn strided(
@@ -129,7 +120,7 @@ impl<T: Element> Symmetric<T> {
         mut lease: Lease<'_>,
         strides: Strides,
         pe: usize,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
     ) -> Result<()> {
         let (runtime, library) = (self.runtime(), self.runtime().library);
         let (local, remote) = ((lease.ptr(), lease.len()), (self.address, self.len()));
@@ -163,7 +154,7 @@ impl<T: Element> Symmetric<T> {
         let Strides { count, src, dst } = strides;
         let (to, from) = (pointer(to.start), pointer(from.start));
         lease.confirm();
-        runtime.enqueue(stream, None, |_| {
+        target.enqueue(None, |_| {
             // SAFETY: every element touched lies within its buffer, the PE is mapped, and the
             // lease keeps the local buffer.
             unsafe {
@@ -174,7 +165,7 @@ impl<T: Element> Symmetric<T> {
                     src as isize,
                     count,
                     number,
-                    raw(stream),
+                    target.raw(),
                 )
             };
             Ok(())

@@ -5,12 +5,12 @@ use std::mem::transmute_copy;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaStream, result};
+use cudarc::driver::{CudaStream, result, sys};
 use gpucomm_buffer::{Buffer, BufferMut, Element, Lease};
 
 use crate::error::{check_disjoint, check_len, check_pe};
 use crate::ffi::{pointer, raw};
-use crate::runtime::Calls;
+use crate::runtime::{Calls, Target};
 use crate::{Result, Symmetric};
 
 /// One-sided transfers. In each of them `self` names the memory on `pe`, which may be this PE, and
@@ -73,22 +73,7 @@ impl<T: Element> Symmetric<T> {
         pe: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        let runtime = self.runtime();
-        let _own = self.enter_at(pe, stream, true)?;
-        self.transfer("put", src.lease(stream)?, pe, stream, |_, local, pe| {
-            let put = runtime.library.nvshmemx_putmem_on_stream()?;
-            // SAFETY: `transfer` has checked both ranges and the PE, and the lease keeps `src`.
-            unsafe {
-                put(
-                    pointer(self.address),
-                    pointer(local),
-                    self.num_bytes(),
-                    pe,
-                    raw(stream),
-                )
-            };
-            Ok(())
-        })
+        self.put_as(self.runtime().enter(stream)?, src, pe, true)
     }
 
     /// Reads these elements on `pe` into `dst`, of the same length.
@@ -140,22 +125,7 @@ impl<T: Element> Symmetric<T> {
         pe: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        let runtime = self.runtime();
-        let _own = self.enter_at(pe, stream, false)?;
-        self.transfer("get", dst.lease_mut(stream)?, pe, stream, |_, local, pe| {
-            let get = runtime.library.nvshmemx_getmem_on_stream()?;
-            // SAFETY: `transfer` has checked both ranges and the PE, and the lease keeps `dst`.
-            unsafe {
-                get(
-                    pointer(local),
-                    pointer(self.address),
-                    self.num_bytes(),
-                    pe,
-                    raw(stream),
-                )
-            };
-            Ok(())
-        })
+        self.get_as(self.runtime().enter(stream)?, dst, pe, true)
     }
 
     /// Starts a [`put`](Symmetric::put) that later work on `stream` does not wait for, until a
@@ -202,30 +172,8 @@ impl<T: Element> Symmetric<T> {
     /// ```
     #[doc(alias = "nvshmem_put_nbi", alias = "nvshmemx_putmem_nbi_on_stream")]
     pub fn put_nbi(&self, src: &Self, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
-        let runtime = self.runtime();
-        let _own = self.enter_at(pe, stream, true)?;
-        self.transfer(
-            "put_nbi",
-            src.lease(stream)?,
-            pe,
-            stream,
-            |calls, local, pe| {
-                let put = runtime.library.nvshmemx_putmem_nbi_on_stream()?;
-                calls.start_transfer(runtime.library, stream)?;
-                // SAFETY: `transfer` has checked both ranges and the PE. Symmetric memory is freed only
-                // after all transfers have finished.
-                unsafe {
-                    put(
-                        pointer(self.address),
-                        pointer(local),
-                        self.num_bytes(),
-                        pe,
-                        raw(stream),
-                    )
-                };
-                Ok(())
-            },
-        )
+        let target = self.runtime().enter(stream)?;
+        self.put_as(target, src, pe, target.capture.is_some())
     }
 
     /// Starts a [`get`](Symmetric::get) that later work on `stream` does not wait for, until a
@@ -255,30 +203,8 @@ impl<T: Element> Symmetric<T> {
     /// ```
     #[doc(alias = "nvshmem_get_nbi", alias = "nvshmemx_getmem_nbi_on_stream")]
     pub fn get_nbi(&self, dst: &mut Self, pe: usize, stream: &Arc<CudaStream>) -> Result<()> {
-        let runtime = self.runtime();
-        let _own = self.enter_at(pe, stream, false)?;
-        self.transfer(
-            "get_nbi",
-            dst.lease_mut(stream)?,
-            pe,
-            stream,
-            |calls, local, pe| {
-                let get = runtime.library.nvshmemx_getmem_nbi_on_stream()?;
-                calls.start_transfer(runtime.library, stream)?;
-                // SAFETY: `transfer` has checked both ranges and the PE. Symmetric memory is freed only
-                // after all transfers have finished.
-                unsafe {
-                    get(
-                        pointer(local),
-                        pointer(self.address),
-                        self.num_bytes(),
-                        pe,
-                        raw(stream),
-                    )
-                };
-                Ok(())
-            },
-        )
+        let target = self.runtime().enter(stream)?;
+        self.get_as(target, dst, pe, target.capture.is_some())
     }
 
     /// Writes `value` to the element at `index` on `pe`.
@@ -318,30 +244,15 @@ impl<T: Element> Symmetric<T> {
     ) -> Result<()> {
         let runtime = self.runtime();
         let number = check_pe(pe, runtime.n_pes)?;
-        let element = self.slice(index..=index)?;
-        let address = element.address;
-        let _own = element.enter_at(pe, stream, true)?;
-        if runtime.is_mapped[pe] {
-            // SAFETY: the lock is held, and the element exists on that PE, which is mapped.
-            return runtime.enqueue(stream, None, |_| unsafe {
-                self.store(address, value, number, stream)
-            });
+        let (element, target) = (self.slice(index..=index)?, runtime.enter(stream)?);
+        let _own = element.use_at(pe, target, true)?;
+        // NVSHMEM would hand a graph, or its kernel for a network, the address of `value` on the stack.
+        if target.capture.is_some() || !runtime.is_mapped[pe] {
+            return element.put_through_word(value, number, target);
         }
-        // For a network NVSHMEM would hand its kernel the address of `value` on the host's stack.
-        let put = runtime.library.nvshmemx_putmem_on_stream()?;
-        runtime.scratch.with_word(stream, |word| {
-            // SAFETY: the lock is held, the word is this stream's, and the element exists.
-            runtime.enqueue(stream, None, |_| unsafe {
-                self.store(word, value, runtime.my_pe as c_int, stream)?;
-                put(
-                    pointer(address),
-                    pointer(word),
-                    size_of::<T>(),
-                    number,
-                    raw(stream),
-                );
-                Ok(())
-            })
+        // SAFETY: the lock is held, and the element exists on that PE, which is mapped.
+        target.enqueue(None, |_| unsafe {
+            self.store(element.address, value, number, stream)
         })
     }
 
@@ -377,12 +288,13 @@ impl<T: Element> Symmetric<T> {
         let pe = check_pe(pe, runtime.n_pes)?;
         let element = self.slice(index..=index)?;
         let address = element.address;
-        let _own = element.enter_at(pe as usize, stream, false)?;
+        let target = runtime.enter_blocking(stream)?;
+        let _own = element.use_at(pe as usize, target, false)?;
         // NVSHMEM's own call exits for a PE that is reached over a network.
         let get = runtime.library.nvshmemx_getmem_on_stream()?;
         let mut value = [T::default()];
-        runtime.scratch.with_word(stream, |word| {
-            runtime.enqueue(stream, None, |_| {
+        target.with_word(|word| {
+            target.enqueue(None, |_| {
                 // SAFETY: the lock is held, the element exists, and the word is this stream's.
                 unsafe {
                     get(
@@ -403,18 +315,99 @@ impl<T: Element> Symmetric<T> {
         Ok(value[0])
     }
 
+    /// Writes `value` to this single element on `pe`, which exists. No host memory is read later.
+    pub(crate) fn put_through_word(&self, value: T, pe: c_int, target: Target<'_>) -> Result<()> {
+        let (put, mut halves) = (
+            target.runtime.library.nvshmemx_putmem_on_stream()?,
+            [0u32; 2],
+        );
+        // SAFETY: an element has at most eight bytes, and no padding.
+        unsafe { halves.as_mut_ptr().cast::<T>().write_unaligned(value) };
+        target.with_word(|word| {
+            // SAFETY: the lock is held, the word is this stream's, and the element exists.
+            target.enqueue(None, |_| unsafe {
+                for (at, half) in [word, word + 4].into_iter().zip(halves) {
+                    sys::cuMemsetD32Async(at, half, 1, target.stream.cu_stream()).result()?;
+                }
+                put(
+                    pointer(self.address),
+                    pointer(word),
+                    size_of::<T>(),
+                    pe,
+                    target.raw(),
+                );
+                Ok(())
+            })
+        })
+    }
+
+    /// Unless it `is_blocking`, the local buffer is symmetric. Nobody would know to complete a transfer
+    /// that a graph has left in flight, so one that is captured always is.
+    #[inline(always)]
+    fn put_as(
+        &self,
+        target: Target<'_>,
+        src: &impl Buffer<Element = T>,
+        pe: usize,
+        is_blocking: bool,
+    ) -> Result<()> {
+        let library = target.runtime.library;
+        let (name, put) = match is_blocking {
+            true => ("put", library.nvshmemx_putmem_on_stream()?),
+            false => ("put_nbi", library.nvshmemx_putmem_nbi_on_stream()?),
+        };
+        let _own = self.use_at(pe, target, true)?;
+        self.transfer(name, target.read(src)?, pe, target, |calls, local, pe| {
+            if !is_blocking {
+                calls.start_transfer(library, target.stream)?;
+            }
+            let (to, from) = (pointer(self.address), pointer(local));
+            // SAFETY: `transfer` has checked both ranges and the PE. The lease keeps the local buffer of
+            // a blocking transfer, and symmetric memory is freed only after all have finished.
+            unsafe { put(to, from, self.num_bytes(), pe, target.raw()) };
+            Ok(())
+        })
+    }
+
+    /// As [`put_as`](Self::put_as).
+    #[inline(always)]
+    fn get_as(
+        &self,
+        target: Target<'_>,
+        dst: &mut impl BufferMut<Element = T>,
+        pe: usize,
+        is_blocking: bool,
+    ) -> Result<()> {
+        let library = target.runtime.library;
+        let (name, get) = match is_blocking {
+            true => ("get", library.nvshmemx_getmem_on_stream()?),
+            false => ("get_nbi", library.nvshmemx_getmem_nbi_on_stream()?),
+        };
+        let _own = self.use_at(pe, target, false)?;
+        self.transfer(name, target.write(dst)?, pe, target, |calls, local, pe| {
+            if !is_blocking {
+                calls.start_transfer(library, target.stream)?;
+            }
+            let (to, from) = (pointer(local), pointer(self.address));
+            // SAFETY: `transfer` has checked both ranges and the PE. The lease keeps the local buffer of
+            // a blocking transfer, and symmetric memory is freed only after all have finished.
+            unsafe { get(to, from, self.num_bytes(), pe, target.raw()) };
+            Ok(())
+        })
+    }
+
     /// Checks a transfer between all of `self` on `pe` and all of `local`, and takes the library's
     /// lock for `submit`, which an empty transfer skips.
     #[inline]
     pub(crate) fn transfer(
         &self,
         operation: &'static str,
-        local: Lease<'_>,
+        mut local: Lease<'_>,
         pe: usize,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
         submit: impl FnOnce(&mut Calls, CUdeviceptr, c_int) -> Result<()>,
     ) -> Result<()> {
-        let (runtime, mut local) = (self.runtime(), local.tentative());
+        let runtime = target.runtime;
         let number = check_pe(pe, runtime.n_pes)?;
         check_len(operation, "local buffer", self.len(), local.len())?;
         if self.is_empty() {
@@ -424,8 +417,8 @@ impl<T: Element> Symmetric<T> {
         if pe == runtime.my_pe {
             check_disjoint(operation, &addresses, &self.addresses())?;
         }
-        runtime.enqueue(stream, None, |calls| {
-            runtime.check_local(operation, &addresses, pe)?;
+        target.enqueue(None, |calls| {
+            runtime.check_local(operation, &addresses, pe, target.capture.is_some())?;
             local.confirm();
             submit(calls, local.ptr(), number)
         })

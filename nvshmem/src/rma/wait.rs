@@ -8,8 +8,8 @@ use gpucomm_buffer::{Buffer, Element};
 use nvshmem_sys::{Library, cudaStream_t};
 
 use crate::error::check_len;
-use crate::ffi::{pointer, raw};
-use crate::runtime::SIGNALS;
+use crate::ffi::pointer;
+use crate::runtime::{SIGNALS, Target};
 use crate::{Result, Symmetric};
 
 /// How a word in memory must compare with a given value for a wait to end.
@@ -96,8 +96,8 @@ impl<T: Waitable> Symmetric<T> {
     /// ```
     #[doc(alias = "nvshmem_wait_until", alias = "nvshmem_wait_until_all")]
     pub fn wait_until(&self, compare: Compare, value: T, stream: &Arc<CudaStream>) -> Result<()> {
-        self.runtime().enter(stream)?;
-        self.wait(T::all(self.runtime().library)?, compare, value, stream)
+        let target = self.runtime().enter(stream)?;
+        self.wait(T::all(self.runtime().library)?, compare, value, target)
     }
 
     /// Like [`wait_until`](Symmetric::wait_until), with a value of its own for each element.
@@ -135,8 +135,8 @@ impl<T: Waitable> Symmetric<T> {
         values: &impl Buffer<Element = T>,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        self.runtime().enter(stream)?;
-        let mut values = values.lease(stream)?.tentative();
+        let target = self.runtime().enter(stream)?;
+        let mut values = target.read(values)?;
         check_len(
             "wait_until_each",
             "list of values",
@@ -149,7 +149,7 @@ impl<T: Waitable> Symmetric<T> {
             T::each(self.runtime().library)?,
             compare,
             pointer(values.ptr()),
-            stream,
+            target,
         )
     }
 
@@ -158,7 +158,7 @@ impl<T: Waitable> Symmetric<T> {
         wait: Wait<T, With>,
         compare: Compare,
         with: With,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
     ) -> Result<()> {
         self.runtime().require_mps("wait_until")?;
         if self.is_empty() {
@@ -166,7 +166,8 @@ impl<T: Waitable> Symmetric<T> {
         }
         let (elements, no_mask) = (pointer(self.address), std::ptr::null());
         self.runtime().world().channel.expect_signals();
-        self.runtime().enqueue(stream, SIGNALS, |_| {
+        self.name_on(target)?;
+        target.enqueue(SIGNALS, |_| {
             // SAFETY: the elements are symmetric, and the run is not limited. A list of values has
             // the same length, and the caller's lease keeps it.
             unsafe {
@@ -176,7 +177,7 @@ impl<T: Waitable> Symmetric<T> {
                     no_mask,
                     compare as c_int,
                     with,
-                    raw(stream),
+                    target.raw(),
                 )
             };
             Ok(())

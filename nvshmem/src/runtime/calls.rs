@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::backend::{GpuUser, TrackedStream};
-use gpucomm_buffer::stream::{is_same, on_any_thread};
+use gpucomm_buffer::stream::{StreamId, on_any_thread, refuse_capture};
 use nvshmem_sys::Library;
 
 use crate::Result;
-use crate::ffi::{raw, refuse_capture};
+use crate::ffi::raw;
 
 /// The right to call the library.
 #[derive(Debug, Default)]
 pub(crate) struct Calls {
     /// The stream whose non-blocking transfers no quiet has covered yet.
-    pub unfinished: Option<Arc<CudaStream>>,
+    pub unfinished: Option<(Arc<CudaStream>, StreamId)>,
     /// The stream of the last operation.
     tracked: Option<Arc<TrackedStream>>,
 }
@@ -33,7 +33,7 @@ impl Calls {
     /// Notes a non-blocking transfer on `stream`.
     pub fn start_transfer(&mut self, library: &Library, stream: &Arc<CudaStream>) -> Result<()> {
         self.before_quiet(library, stream)?;
-        self.unfinished = Some(stream.clone());
+        self.unfinished = Some((stream.clone(), StreamId::of(stream.cu_stream())));
         Ok(())
     }
 
@@ -43,10 +43,11 @@ impl Calls {
     /// those of another stream must be tied to it now, or its own quiet would not wait for them.
     #[inline]
     pub fn before_quiet(&mut self, library: &Library, stream: &CudaStream) -> Result<()> {
-        if let Some(other) = &self.unfinished
-            && !is_same(other.cu_stream(), stream.cu_stream())
+        if let Some((other, id)) = &self.unfinished
+            && *id != StreamId::of(stream.cu_stream())
         {
-            refuse_capture(other)?;
+            // SAFETY: the stream is live, and its context is current.
+            unsafe { refuse_capture(other.cu_stream()) }?;
             let other = on_any_thread(other.cu_stream()).cast();
             // SAFETY: the library is running, `self` is its lock, and the stream is live.
             unsafe { library.nvshmemx_quiet_on_stream()?(other) };

@@ -114,9 +114,9 @@ impl PutOff {
 
 /// Fails if a handle to an earlier world is alive, or that world has failed.
 pub(crate) fn check_last_world_was_dropped() -> Result<()> {
-    match claim::is_claimed() && PUT_OFF.lock().is_none() {
-        true => Err(Error::AlreadyInitialized),
-        false => Ok(()),
+    match backend::let_go_of_graphs_until(|| !claim::is_claimed() || PUT_OFF.lock().is_some()) {
+        true => Ok(()),
+        false => Err(Error::AlreadyInitialized),
     }
 }
 

@@ -133,6 +133,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
             releases: Mutex::default(),
             scratch: Scratch::new(scratch),
             may_feed_other_gpus: false.into(),
+            allows_slices: false.into(),
         })
     });
     match &started {
@@ -294,8 +295,8 @@ fn predefined_teams(
             false => unsafe { team_state::describe(library, handle, scratch) }?,
         };
         // NVSHMEM makes up the cross-node team as if each host's PEs were consecutive.
-        let has_me = exchange(channel, "init teams", Ok(members.contains(&job.rank())))?;
-        if handle == team_state::SAME_MYPE_NODE && has_me.contains(&false) {
+        let all_have_it = || exchange(channel, "init teams", Ok(members.contains(&job.rank())));
+        if handle == team_state::SAME_MYPE_NODE && all_have_it()?.contains(&false) {
             break;
         }
         let channel = channel.split_as("NVSHMEM world", &members, true)?;

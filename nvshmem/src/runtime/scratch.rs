@@ -1,12 +1,11 @@
 //! Symmetric words through which single values travel. Streams do not share one, since they would
 //! then have to wait for each other.
 
-use std::sync::Arc;
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
-use gpucomm_buffer::stream::{Marker, is_same};
+use gpucomm_buffer::stream::{Marker, StreamId};
 use parking_lot::Mutex;
 
 use super::MIN_ALIGN;
@@ -27,7 +26,9 @@ pub(crate) struct Scratch {
 struct Word {
     address: CUdeviceptr,
     /// Where it was used last, and the end of that use.
-    user: (Arc<CudaStream>, ThreadId),
+    user: (Arc<CudaStream>, StreamId),
+    /// The capture that has the word to itself, for as long as its graph exists.
+    graph: Option<(u64, Weak<()>)>,
     end: Marker,
 }
 
@@ -39,28 +40,37 @@ impl Scratch {
         }
     }
 
-    /// Gives `work` a word for what it enqueues on `stream`.
+    /// Gives `work` a word for what it enqueues on `stream`, or captures there in `graph`.
     pub fn with_word<T>(
         &self,
         stream: &Arc<CudaStream>,
+        graph: Option<(u64, Weak<()>)>,
         work: impl FnOnce(CUdeviceptr) -> Result<T>,
     ) -> Result<T> {
-        let mut word = self.take(stream)?;
+        let mut word = self.take(stream, graph)?;
         let outcome = work(word.address);
-        // SAFETY: the stream is borrowed, and in the world's context.
-        unsafe { word.end.set(stream.cu_stream()) }?;
+        if word.graph.is_none() {
+            // SAFETY: the stream is borrowed, and in the world's context.
+            unsafe { word.end.set(stream.cu_stream()) }?;
+        }
         self.idle.lock().0.push(word);
         outcome
     }
 
-    fn take(&self, stream: &Arc<CudaStream>) -> Result<Word> {
-        let (raw, thread) = (stream.cu_stream(), thread::current().id());
+    fn take(&self, stream: &Arc<CudaStream>, graph: Option<(u64, Weak<()>)>) -> Result<Word> {
+        let (id, capture) = (
+            StreamId::of(stream.cu_stream()),
+            graph.as_ref().map(|it| it.0),
+        );
+        let user = (stream.clone(), id);
         let (idle, made) = &mut *self.idle.lock();
-        let is_ours = |Word { user, .. }: &Word| {
-            user.0.cu_stream() == raw && (is_same(raw, raw) || user.1 == thread)
+        let is_ours =
+            |word: &Word| word.user.1 == id && word.graph.as_ref().map(|it| it.0) == capture;
+        let is_free = |word: &Word| match &word.graph {
+            Some((_, life)) => life.strong_count() == 0,
+            // Asking about the event would spoil a capture.
+            None => capture.is_none() && word.end.is_reached() == Ok(true),
         };
-        let is_free = |word: &Word| word.end.is_reached() == Ok(true);
-        let user = (stream.clone(), thread);
         if let Some(at) = idle
             .iter()
             .position(is_ours)
@@ -68,6 +78,7 @@ impl Scratch {
         {
             return Ok(Word {
                 user,
+                graph,
                 ..idle.swap_remove(at)
             });
         }
@@ -78,6 +89,11 @@ impl Scratch {
         }
         let (address, end) = (self.address + 8 * *made, Marker::new(stream.context())?);
         *made += 1;
-        Ok(Word { address, user, end })
+        Ok(Word {
+            address,
+            user,
+            graph,
+            end,
+        })
     }
 }

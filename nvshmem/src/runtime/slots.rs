@@ -92,13 +92,17 @@ impl Runtime {
     }
 
     /// Whether a multicast team has duplicates, or room for them. The first call is collective.
-    pub fn admit_duplicates(&self, team: &TeamState) -> Result<bool> {
+    pub fn admit_duplicates(&self, team: &TeamState, is_captured: bool) -> Result<bool> {
         if self.duplicates_at_once() {
             return Ok(true);
         }
         let _order = team.order.lock();
         if let Some(&has_duplicates) = team.has_duplicates.get() {
             return Ok(has_duplicates);
+        }
+        if is_captured {
+            let problem = "a team's first large one waits for the GPU; make one before the capture";
+            return Err(crate::Error::invalid("a reduction", problem));
         }
         // They are entered first, so that another thread does not count on the same slots.
         let key = (team.handle, Some(team.members[0]));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::{CudaContext, CudaStream, result};
-use gpucomm_bootstrap::backend::{self, Channel, GpuChannel, Waited};
+use gpucomm_bootstrap::backend::{self, Channel, GpuChannel, GpuUser, Issuer, Waited};
 use gpucomm_buffer::stream::bind;
 use nvshmem_sys::Library;
 use parking_lot::Mutex;
@@ -18,7 +18,6 @@ use super::scratch::Scratch;
 use super::settings::Limits;
 use super::team_state::Ledger;
 use super::{Calls, Release, SplitTeam, TeamState};
-use crate::ffi::refuse_capture;
 use crate::{Error, Result};
 
 /// Stands for the waits and the kernels that belong to no team.
@@ -56,6 +55,18 @@ pub(crate) struct Runtime {
     pub scratch: Scratch,
     /// Whether cudarc may have copied symmetric memory to another GPU.
     pub may_feed_other_gpus: AtomicBool,
+    /// Whether the program has vouched for the slices that a framework captures.
+    pub allows_slices: AtomicBool,
+}
+
+impl Issuer<Error> for Runtime {
+    fn channel(&self) -> &Channel {
+        &self.world().channel
+    }
+
+    fn gpu(&self) -> &GpuUser {
+        self.channel.gpu()
+    }
 }
 
 impl Runtime {
@@ -69,34 +80,6 @@ impl Runtime {
     pub fn bind(&self) -> Result<()> {
         self.channel.check()?;
         Ok(bind(&self.context)?)
-    }
-
-    /// Checks that an operation may be enqueued on `stream`, and makes the context current.
-    #[inline]
-    pub fn enter(&self, stream: &CudaStream) -> Result<()> {
-        self.bind()?;
-        if stream.context().cu_ctx() != self.context.cu_ctx() {
-            let (stream, world) = (stream.context().ordinal(), self.context.ordinal());
-            return Err(Error::WrongDevice { stream, world });
-        }
-        refuse_capture(stream)
-    }
-
-    /// Lets `work` enqueue on `stream`, with the library locked. `waiter` is [`SIGNALS`] or a team's
-    /// number if the work can wait for other PEs.
-    #[inline(always)]
-    pub fn enqueue(
-        &self,
-        stream: &Arc<CudaStream>,
-        waiter: Option<u32>,
-        work: impl FnOnce(&mut Calls) -> Result<()>,
-    ) -> Result<()> {
-        let (gpu, mut calls) = (self.channel.gpu(), self.calls.lock());
-        gpu.before_launch(calls.track(gpu, stream), waiter);
-        work(&mut calls)?;
-        Ok(self
-            .channel
-            .after_launch(calls.track(gpu, stream), waiter)?)
     }
 
     /// Refuses what NVSHMEM answers with `exit` on a GPU shared without MPS.
@@ -115,11 +98,16 @@ impl Runtime {
         operation: &'static str,
         range: &Range<u64>,
         pe: usize,
+        is_captured: bool,
     ) -> Result<()> {
         if self.is_mapped[pe] || self.heap.lock().contains(range) {
             return Ok(());
         }
         match self.registry.lock().contains(range) {
+            true if is_captured => {
+                let problem = "a graph cannot keep a registration; use symmetric memory";
+                Err(Error::invalid(operation, problem))
+            }
             true => Ok(()),
             false => Err(Error::Unregistered { operation, pe }),
         }
@@ -127,13 +115,11 @@ impl Runtime {
 
     /// Waits for the work that `stream` holds now, until the job fails or its deadline passes.
     pub fn synchronize(&self, what: &'static str, stream: &Arc<CudaStream>) -> Result<()> {
-        self.enter(stream)?;
+        self.enter_blocking(stream)?;
         let gpu = self.channel.gpu();
         // SAFETY: the record keeps its own stream alive.
         let end = gpu.mark(&*unsafe { gpu.stream(stream, stream.cu_stream()) })?;
-        self.world()
-            .channel
-            .wait(what, None, || Ok(end.is_reached()?.then_some(())))
+        <dyn Issuer<Error>>::wait(self, what, None, &end)
     }
 
     /// Waits for all work on this PE's GPU, whoever enqueued it, and makes the releases that were

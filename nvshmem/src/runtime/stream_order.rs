@@ -5,38 +5,53 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, DriverError};
 use gpucomm_bootstrap::backend::{GpuUser, TrackedStream};
-use gpucomm_buffer::stream::is_same;
+use gpucomm_buffer::stream::{Marker, StreamId};
 
 use crate::{Error, Result};
 
-/// The stream that last used a team's synchronization counters, and the team that launched there.
+/// Where a team's last collective went. Two at once would mix up their use of the team's scratch space.
 #[derive(Debug, Default)]
-pub(crate) struct StreamOrder(Option<(Arc<TrackedStream>, u32)>);
+pub(crate) struct StreamOrder {
+    /// The stream, and the team under whose number the work is known there.
+    launched: Option<(Arc<TrackedStream>, StreamId, u32)>,
+    /// The capture, and the point in it.
+    captured: Option<(u64, Marker)>,
+}
 
 impl StreamOrder {
-    /// Makes `stream`, whose context is current, wait for that last use.
+    /// Makes `stream`, whose context is current, wait for the last collective.
     #[inline]
-    pub fn wait(&self, gpu: &GpuUser, stream: &CudaStream) -> Result<()> {
-        if let Some((last, team)) = &self.0
-            && !is_same(last.raw(), stream.cu_stream())
-            && let Some(end) = gpu.end_of_team(last, *team).map_err(explain)?
-        {
-            // SAFETY: the stream is borrowed, and its context is current.
-            unsafe { end.hold_back(stream.cu_stream()) }?;
+    pub fn wait(&self, gpu: &GpuUser, stream: &CudaStream, capture: Option<u64>) -> Result<()> {
+        let stream = stream.cu_stream();
+        // SAFETY: the stream is borrowed, and its context is current.
+        let hold_back = |end: &Marker| unsafe { end.hold_back(stream) };
+        match (capture, &self.captured, &self.launched) {
+            (Some(capture), Some((known, end)), _) if capture == *known => Ok(hold_back(end)?),
+            (None, _, Some((last, id, team))) if *id != StreamId::of(stream) => {
+                let mut ends = gpu.ends_of_team(last, *team);
+                ends.try_for_each(|end| hold_back(&*end?)).map_err(explain)
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
-    /// Notes that `team` has used the counters on `stream`.
+    /// Notes a collective that is about to be launched.
     #[inline]
     pub fn set(&mut self, stream: &Arc<TrackedStream>, team: u32) {
-        if !self
-            .0
-            .as_ref()
-            .is_some_and(|last| Arc::ptr_eq(&last.0, stream) && last.1 == team)
-        {
-            self.0 = Some((stream.clone(), team));
+        let id = StreamId::of(stream.raw());
+        if !matches!(self.launched, Some((_, known, of)) if (known, of) == (id, team)) {
+            self.launched = Some((stream.clone(), id, team));
         }
+    }
+
+    /// Notes a collective that has just been captured.
+    #[cold]
+    pub fn set_captured(&mut self, stream: &CudaStream, capture: u64) -> Result<()> {
+        let mut end = Marker::new(stream.context())?;
+        // SAFETY: the stream is borrowed, and in the marker's context.
+        unsafe { end.set(stream.cu_stream()) }?;
+        self.captured = Some((capture, end));
+        Ok(())
     }
 }
 

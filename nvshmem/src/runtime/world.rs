@@ -35,7 +35,8 @@ use crate::{Error, Options, Result};
 ///
 /// - [`Error::WrongDevice`] if the stream belongs to another CUDA context than the world, and
 ///   [`Error::Buffer`] if a local buffer does.
-/// - [`Error::Capturing`] if the stream is being captured into a CUDA graph.
+/// - [`Error::Capturing`] if a blocking call's stream is being captured into a CUDA graph, and
+///   [`Error::Buffer`] if such a graph [cannot keep a buffer](World::allow_slices_in_graphs).
 ///
 /// # About the examples
 ///
@@ -128,7 +129,11 @@ impl World {
         if gpucomm_bootstrap::backend::forked() {
             return Ok(self.runtime.channel.check()?);
         }
-        let problem = "other handles are alive; drop all clones, buffers, teams and modules first";
+        gpucomm_bootstrap::backend::let_go_of_graphs_until(|| {
+            Arc::strong_count(&self.runtime) == 1
+        });
+        let problem =
+            "other handles are alive; drop all clones, buffers, teams, modules and graphs first";
         let runtime = Arc::into_inner(self.runtime);
         runtime
             .ok_or_else(|| Error::invalid("finalize", problem))?
@@ -193,9 +198,8 @@ impl World {
     /// ```
     #[doc(alias = "nvshmem_quiet", alias = "nvshmemx_quiet_on_stream")]
     pub fn quiet(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        let runtime = &self.runtime;
-        runtime.enter(stream)?;
-        runtime.enqueue(stream, None, |calls| calls.quiet(runtime.library, stream))
+        let target = self.runtime.enter(stream)?;
+        target.enqueue(None, |calls| calls.quiet(self.runtime.library, stream))
     }
 
     /// Makes earlier puts on `stream` arrive before later ones.
@@ -259,7 +263,22 @@ impl World {
     /// # Ok(()) }
     /// ```
     pub fn synchronize(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.runtime.synchronize("synchronize", stream)
+        self.runtime.synchronize("synchronize", stream)?;
+        gpucomm_bootstrap::backend::let_go_of_graphs();
+        Ok(())
+    }
+
+    /// Lets this world's operations on cudarc's slices and views be captured in a framework's graph.
+    /// Reference-counted buffers need no such promise, since the graph keeps them alive.
+    ///
+    /// As in any capture of cudarc's slices, its event tracking must be off.
+    ///
+    /// # Safety
+    ///
+    /// Each slice that is captured from now on stays allocated until the last replay of that graph has
+    /// run.
+    pub unsafe fn allow_slices_in_graphs(&self) {
+        (self.runtime.allows_slices).store(true, std::sync::atomic::Ordering::Relaxed);
     }
 }
 

@@ -6,9 +6,8 @@ use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::backend::Operation;
 
 use crate::error::check;
-use crate::ffi::raw;
 use crate::runtime::team_state::WORLD;
-use crate::runtime::{Calls, Runtime, TeamState};
+use crate::runtime::{Calls, Target, TeamState};
 use crate::{Result, Team, World};
 
 impl World {
@@ -42,7 +41,7 @@ impl World {
     )]
     #[inline]
     pub fn barrier_all(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.runtime.world().barrier(&self.runtime, stream)
+        self.runtime.world().barrier(self.runtime.enter(stream)?)
     }
 
     /// Waits for all PEs to reach this point, without completing their transfers.
@@ -71,7 +70,7 @@ impl World {
     #[doc(alias = "nvshmem_sync_all", alias = "nvshmemx_sync_all_on_stream")]
     #[inline]
     pub fn sync_all(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.runtime.world().sync(&self.runtime, stream)
+        self.runtime.world().sync(self.runtime.enter(stream)?)
     }
 }
 
@@ -102,7 +101,7 @@ impl Team {
     /// ```
     #[doc(alias = "nvshmem_barrier", alias = "nvshmemx_barrier_on_stream")]
     pub fn barrier(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.state.barrier(self.runtime(), stream)
+        self.state.barrier(self.enter(stream)?)
     }
 
     /// Waits for all members to reach this point, without completing their transfers.
@@ -131,7 +130,7 @@ impl Team {
     /// ```
     #[doc(alias = "nvshmem_team_sync", alias = "nvshmemx_team_sync_on_stream")]
     pub fn sync(&self, stream: &Arc<CudaStream>) -> Result<()> {
-        self.state.sync(self.runtime(), stream)
+        self.state.sync(self.enter(stream)?)
     }
 }
 
@@ -139,50 +138,44 @@ impl Team {
 // exists there.
 impl TeamState {
     #[inline]
-    pub fn barrier(&self, runtime: &Runtime, stream: &Arc<CudaStream>) -> Result<()> {
+    pub fn barrier(&self, target: Target<'_>) -> Result<()> {
         let operation = Operation::named("barrier");
-        self.submit(runtime, operation, stream, |calls| {
-            self.enqueue_barrier(runtime, calls, stream)
+        self.submit(operation, target, |calls| {
+            self.enqueue_barrier(calls, target)
         })
     }
 
     #[inline]
-    pub fn enqueue_barrier(
-        &self,
-        runtime: &Runtime,
-        calls: &mut Calls,
-        stream: &CudaStream,
-    ) -> Result<()> {
-        let library = runtime.library;
-        calls.before_quiet(library, stream)?;
+    pub fn enqueue_barrier(&self, calls: &mut Calls, target: Target<'_>) -> Result<()> {
+        let library = target.runtime.library;
+        calls.before_quiet(library, target.stream)?;
         // SAFETY: the lock is held, and the team and the stream are live.
         unsafe {
             if self.handle == WORLD {
-                library.nvshmemx_barrier_all_on_stream()?(raw(stream));
+                library.nvshmemx_barrier_all_on_stream()?(target.raw());
                 return Ok(());
             }
-            let status = library.nvshmemx_barrier_on_stream()?(self.handle, raw(stream));
+            let status = library.nvshmemx_barrier_on_stream()?(self.handle, target.raw());
             check("nvshmemx_barrier_on_stream", status)
         }
     }
 
     #[inline]
-    pub fn sync(&self, runtime: &Runtime, stream: &Arc<CudaStream>) -> Result<()> {
+    pub fn sync(&self, target: Target<'_>) -> Result<()> {
         let operation = Operation::named("sync");
-        self.submit(runtime, operation, stream, |calls| {
-            self.enqueue_sync(runtime, calls, stream)
-        })
+        self.submit(operation, target, |calls| self.enqueue_sync(calls, target))
     }
 
     #[inline]
-    pub fn enqueue_sync(&self, runtime: &Runtime, _: &Calls, stream: &CudaStream) -> Result<()> {
+    pub fn enqueue_sync(&self, _: &Calls, target: Target<'_>) -> Result<()> {
         // SAFETY: the lock is held, and the team and the stream are live.
         unsafe {
             if self.handle == WORLD {
-                runtime.library.nvshmemx_sync_all_on_stream()?(raw(stream));
+                target.runtime.library.nvshmemx_sync_all_on_stream()?(target.raw());
                 return Ok(());
             }
-            let status = runtime.library.nvshmemx_team_sync_on_stream()?(self.handle, raw(stream));
+            let status =
+                target.runtime.library.nvshmemx_team_sync_on_stream()?(self.handle, target.raw());
             check("nvshmemx_team_sync_on_stream", status)
         }
     }

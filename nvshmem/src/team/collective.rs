@@ -9,8 +9,8 @@ use gpucomm_buffer::{Element, Lease};
 
 use super::multicast;
 use crate::error::{check, check_disjoint, check_len, check_pe};
-use crate::ffi::{pointer, raw};
-use crate::runtime::Calls;
+use crate::ffi::pointer;
+use crate::runtime::{Calls, Target};
 use crate::{Error, Result, Symmetric, Team};
 
 /// NVSHMEM's kernels compute their offsets in an `int`.
@@ -101,17 +101,18 @@ impl Team {
             .library
             .nvshmemx_uint8_broadcast_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
-        let (mut operation, _uses) = begin("broadcast", src.len(), src, dst, stream)?;
+        let target = self.enter(stream)?;
+        let (mut operation, _uses) = begin("broadcast", src.len(), src, dst, target)?;
         operation.root = Some(root);
         // SAFETY: both buffers are symmetric and of this size, and the root is a member.
-        self.push(operation, stream, || unsafe {
+        self.push(operation, target, || unsafe {
             broadcast(
                 self.as_raw(),
                 to,
                 from,
                 src.num_bytes(),
                 number,
-                raw(stream),
+                target.raw(),
             )
         })
     }
@@ -153,17 +154,18 @@ impl Team {
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
         self.check_buffers("collect", src, dst, src.len().saturating_mul(self.n_pes()))?;
-        let (operation, _uses) = begin("collect", src.len(), src, dst, stream)?;
+        let target = self.enter(stream)?;
+        let (operation, _uses) = begin("collect", src.len(), src, dst, target)?;
         if self.state.has_multicast
             && !multicast::can_collect(src.address, dst.address, src.num_bytes(), self.n_pes())
         {
-            return self.collect_by_puts(operation, src, dst, stream);
+            return self.collect_by_puts(operation, src, dst, target);
         }
         let collect = self.runtime().library.nvshmemx_uint8_fcollect_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
         // SAFETY: both buffers are symmetric, and `dst` has room for every member's block.
-        self.push(operation, stream, || unsafe {
-            collect(self.as_raw(), to, from, src.num_bytes(), raw(stream))
+        self.push(operation, target, || unsafe {
+            collect(self.as_raw(), to, from, src.num_bytes(), target.raw())
         })
     }
 
@@ -172,23 +174,23 @@ impl Team {
         operation: Operation,
         src: &Symmetric<T>,
         dst: &Symmetric<T>,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
     ) -> Result<()> {
         let (runtime, bytes) = (self.runtime(), src.num_bytes());
         let put = runtime.library.nvshmemx_putmem_on_stream()?;
         let to = pointer(dst.address + (self.my_pe() * bytes) as u64);
-        self.state.submit(runtime, operation, stream, |calls| {
+        self.state.submit(operation, target, |calls| {
             if bytes == 0 {
                 return Ok(());
             }
-            self.state.enqueue_sync(runtime, calls, stream)?;
+            self.state.enqueue_sync(calls, target)?;
             // Each member begins with another peer, so that none receives from all at once.
             let (earlier, later) = self.members().split_at(self.my_pe());
             for &pe in later.iter().chain(earlier) {
                 // SAFETY: both buffers are symmetric, and `dst` has room for this member's block.
-                unsafe { put(to, pointer(src.address), bytes, pe as c_int, raw(stream)) };
+                unsafe { put(to, pointer(src.address), bytes, pe as c_int, target.raw()) };
             }
-            self.state.enqueue_barrier(runtime, calls, stream)
+            self.state.enqueue_barrier(calls, target)
         })
     }
 
@@ -228,10 +230,17 @@ impl Team {
         self.check_buffers("all_to_all", src, dst, src.len())?;
         let all_to_all = self.runtime().library.nvshmemx_alltoallmem_on_stream()?;
         let (to, from) = (pointer(dst.address), pointer(src.address));
-        let (operation, _uses) = begin("all_to_all", count, src, dst, stream)?;
+        let target = self.enter(stream)?;
+        let (operation, _uses) = begin("all_to_all", count, src, dst, target)?;
         // SAFETY: both buffers are symmetric, and hold a block of this size for every member.
-        self.push(operation, stream, || unsafe {
-            all_to_all(self.as_raw(), to, from, count * size_of::<T>(), raw(stream))
+        self.push(operation, target, || unsafe {
+            all_to_all(
+                self.as_raw(),
+                to,
+                from,
+                count * size_of::<T>(),
+                target.raw(),
+            )
         })
     }
 
@@ -239,7 +248,7 @@ impl Team {
     fn push(
         &self,
         operation: Operation,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
         call: impl FnOnce() -> i32,
     ) -> Result<()> {
         let submit = |calls: &mut Calls| {
@@ -247,14 +256,12 @@ impl Team {
                 return Ok(());
             }
             // NVSHMEM does not wait for a member that is still using its destination.
-            self.state.enqueue_sync(self.runtime(), calls, stream)?;
+            self.state.enqueue_sync(calls, target)?;
             check(operation.name, call())
         };
         match operation.root {
-            Some(_) => self
-                .state
-                .submit_broadcast(self.runtime(), operation, stream, submit),
-            None => self.state.submit(self.runtime(), operation, stream, submit),
+            Some(_) => self.state.submit_broadcast(operation, target, submit),
+            None => self.state.submit(operation, target, submit),
         }
     }
 
@@ -303,7 +310,7 @@ pub(crate) fn begin<'a, T: Element>(
     count: usize,
     src: &'a Symmetric<T>,
     dst: &'a Symmetric<T>,
-    stream: &'a CudaStream,
+    target: Target<'a>,
 ) -> Result<(Operation, [Lease<'a>; 2])> {
     let origin = src.runtime().scratch.address;
     let offset = |buffer: &Symmetric<T>| buffer.address.wrapping_sub(origin) as i64;
@@ -319,6 +326,6 @@ pub(crate) fn begin<'a, T: Element>(
     };
     Ok((
         operation,
-        [src.enter(stream, false)?, dst.enter(stream, true)?],
+        [src.use_on(target, false)?, dst.use_on(target, true)?],
     ))
 }

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
 use nvshmem_sys::nvshmem_team_t;
 
 use crate::error::check_pe;
 use crate::ffi::pointer;
-use crate::runtime::{Runtime, TeamState, team_state};
+use crate::runtime::{Runtime, Target, TeamState, team_state};
 use crate::{Result, Symmetric, World};
 
 /// Some of the PEs, numbered from 0, that run collectives together.
@@ -128,6 +129,13 @@ impl Team {
         let all =
             unsafe { runtime.library.nvshmemx_mc_ptr()?(self.as_raw(), pointer(buffer.address)) };
         Ok((!all.is_null()).then(|| all.expose_provenance() as CUdeviceptr))
+    }
+
+    /// The checks that each collective passes. A graph that captures it keeps the team.
+    #[inline]
+    pub(crate) fn enter<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Result<Target<'a>> {
+        let target = self.world.runtime.enter(stream)?;
+        target.keep(|| self.clone()).map(|()| target)
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {

@@ -11,8 +11,8 @@ use super::collective::begin;
 use super::multicast;
 use super::operator::Functions;
 use crate::error::check;
-use crate::ffi::{pointer, raw};
-use crate::runtime::Calls;
+use crate::ffi::pointer;
+use crate::runtime::{Calls, Target};
 use crate::{Operator, Result, Symmetric, Team};
 
 /// In each of these, all members must pass the same buffers, of less than 2 GiB. The buffers must
@@ -53,14 +53,14 @@ impl Team {
     ) -> Result<()> {
         self.check_buffers("reduce", src, dst, src.len())?;
         let functions = Op::functions(self.runtime().library)?;
-        let (mut operation, _uses) = begin("reduce", src.len(), src, dst, stream)?;
+        let target = self.enter(stream)?;
+        let (mut operation, _uses) = begin("reduce", src.len(), src, dst, target)?;
         operation.op = Op::NAME;
-        let blocks = self.blocks_for(dst, stream)?;
-        self.state
-            .submit(self.runtime(), operation, stream, |calls| {
-                // SAFETY: `src` is symmetric, apart from `dst` and as long.
-                unsafe { self.enqueue_reduce(calls, functions, blocks, src.address, dst, stream) }
-            })
+        let blocks = self.blocks_for(dst, target)?;
+        self.state.submit(operation, target, |calls| {
+            // SAFETY: `src` is symmetric, apart from `dst` and as long.
+            unsafe { self.enqueue_reduce(calls, functions, blocks, src.address, dst, target) }
+        })
     }
 
     /// Combines every member's `src`, which holds one equal block for each member, and leaves
@@ -101,23 +101,24 @@ impl Team {
         let (runtime, count) = (self.runtime(), self.block_len("reduce_scatter", src)?);
         self.check_buffers("reduce_scatter", src, dst, count)?;
         let functions = Op::functions(runtime.library)?;
-        let (mut operation, _uses) = begin("reduce_scatter", count, src, dst, stream)?;
+        let target = self.enter(stream)?;
+        let (mut operation, _uses) = begin("reduce_scatter", count, src, dst, target)?;
         operation.op = Op::NAME;
         let is_misread = self.state.has_multicast
             && !multicast::can_reduce_scatter(T::TYPE, src.address, dst.address, src.num_bytes());
         let fits = src.num_bytes() as u64 <= runtime.limits.reduce_scatter_bytes;
         let Some(reduce_scatter) = functions.reduce_scatter.filter(|_| fits && !is_misread) else {
-            return self.reduce_by_blocks(operation, functions, src, dst, stream);
+            return self.reduce_by_blocks(operation, functions, src, dst, target);
         };
-        self.state.submit(runtime, operation, stream, |calls| {
+        self.state.submit(operation, target, |calls| {
             if count == 0 {
                 return Ok(());
             }
-            self.await_sources(calls, stream)?;
+            self.await_sources(calls, target)?;
             let (to, from) = (pointer(dst.address), pointer(src.address));
             // SAFETY: both buffers are symmetric and of the function's type. `src` holds a block
             // for every member, and fits NVSHMEM's scratch space.
-            let status = unsafe { reduce_scatter(self.as_raw(), to, from, count, raw(stream)) };
+            let status = unsafe { reduce_scatter(self.as_raw(), to, from, count, target.raw()) };
             check(operation.name, status)
         })
     }
@@ -130,41 +131,40 @@ impl Team {
         functions: Functions,
         src: &Symmetric<T>,
         dst: &Symmetric<T>,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
     ) -> Result<()> {
+        let stream = target.stream;
         if dst.is_empty() {
-            return self
-                .state
-                .submit(self.runtime(), operation, stream, |_| Ok(()));
+            return self.state.submit(operation, target, |_| Ok(()));
         }
-        let blocks = self.blocks_for(dst, stream)?;
+        let blocks = self.blocks_for(dst, target)?;
         // SAFETY: it is written before it is read, and freed in the order of `stream`.
         let mut aside = unsafe { stream.alloc::<T>(dst.len()) }?;
         let (aside, _tracking) = aside.device_ptr_mut(stream);
         let (bytes, queue) = (dst.num_bytes(), stream.cu_stream());
         // SAFETY: each block lies within `src`, and is as long as `dst` and `aside`.
-        self.state
-            .submit(self.runtime(), operation, stream, |calls| unsafe {
-                for member in 0..self.n_pes() {
-                    let block = src.address + (member * bytes) as u64;
-                    self.enqueue_reduce(calls, functions, blocks, block, dst, stream)?;
-                    if member == self.my_pe() {
-                        result::memcpy_dtod_async(aside, dst.address, bytes, queue)?;
-                    }
+        self.state.submit(operation, target, |calls| unsafe {
+            for member in 0..self.n_pes() {
+                let block = src.address + (member * bytes) as u64;
+                self.enqueue_reduce(calls, functions, blocks, block, dst, target)?;
+                if member == self.my_pe() {
+                    result::memcpy_dtod_async(aside, dst.address, bytes, queue)?;
                 }
-                Ok(result::memcpy_dtod_async(dst.address, aside, bytes, queue)?)
-            })
+            }
+            Ok(result::memcpy_dtod_async(dst.address, aside, bytes, queue)?)
+        })
     }
 
     /// How many blocks of threads may share a multicast reduction into `dst`, if it is large.
-    fn blocks_for<T>(&self, dst: &Symmetric<T>, stream: &CudaStream) -> Result<Option<usize>> {
+    fn blocks_for<T>(&self, dst: &Symmetric<T>, target: Target<'_>) -> Result<Option<usize>> {
         if !self.state.has_multicast || dst.num_bytes() < multicast::LARGE_REDUCTION {
             return Ok(None);
         }
         let runtime = self.runtime();
-        runtime.enter(stream)?;
         let blocks = runtime.limits.multicast_blocks as usize;
-        Ok(runtime.admit_duplicates(&self.state)?.then_some(blocks))
+        Ok(runtime
+            .admit_duplicates(&self.state, target.capture.is_some())?
+            .then_some(blocks))
     }
 
     /// # Safety
@@ -177,12 +177,12 @@ impl Team {
         blocks: Option<usize>,
         src: CUdeviceptr,
         dst: &Symmetric<T>,
-        stream: &CudaStream,
+        target: Target<'_>,
     ) -> Result<()> {
         if dst.is_empty() {
             return Ok(());
         }
-        self.await_sources(calls, stream)?;
+        self.await_sources(calls, target)?;
         let (mut to, mut from, mut rest) = (dst.address, src, dst.len());
         while rest > 0 {
             let len = match self.state.has_multicast {
@@ -191,7 +191,7 @@ impl Team {
             };
             // SAFETY: the caller vouches for the buffers and holds the lock. The part lies in them.
             check("reduce", unsafe {
-                (functions.reduce)(self.as_raw(), pointer(to), pointer(from), len, raw(stream))
+                (functions.reduce)(self.as_raw(), pointer(to), pointer(from), len, target.raw())
             })?;
             let bytes = (len * size_of::<T>()) as u64;
             (to, from, rest) = (to + bytes, from + bytes, rest - len);
@@ -201,9 +201,9 @@ impl Team {
 
     /// With multicast, a reduction reads the other members' sources without waiting for them.
     /// Without it, each member sends its own.
-    fn await_sources(&self, calls: &Calls, stream: &CudaStream) -> Result<()> {
+    fn await_sources(&self, calls: &Calls, target: Target<'_>) -> Result<()> {
         if self.state.has_multicast {
-            self.state.enqueue_sync(self.runtime(), calls, stream)?;
+            self.state.enqueue_sync(calls, target)?;
         }
         Ok(())
     }

@@ -1,41 +1,37 @@
 //! The path that each of a team's collectives takes to the library.
 
-use std::sync::Arc;
-
-use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::backend::Operation;
 
 use crate::Result;
 use crate::runtime::team_state::{NODE, SAME_MYPE_NODE};
-use crate::runtime::{Calls, Runtime, TeamState};
+use crate::runtime::{Calls, Target, TeamState};
 
 impl TeamState {
     /// Numbers a collective, orders it after the team's last one, and lets `submit` enqueue it.
     #[inline]
     pub fn submit(
         &self,
-        runtime: &Runtime,
         operation: Operation,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
         submit: impl FnOnce(&mut Calls) -> Result<()>,
     ) -> Result<()> {
-        submit_on([self], runtime, operation, stream, submit)
+        submit_on([self], operation, target, submit)
     }
 
     /// As [`submit`](Self::submit), for a broadcast or a kernel that may run one. If NVSHMEM runs that
     /// on the node team and the cross-node team, it counts as a collective of theirs too.
     pub fn submit_broadcast(
         &self,
-        runtime: &Runtime,
         operation: Operation,
-        stream: &Arc<CudaStream>,
+        target: Target<'_>,
         submit: impl FnOnce(&mut Calls) -> Result<()>,
     ) -> Result<()> {
         if !self.broadcasts_by_node {
-            return self.submit(runtime, operation, stream, submit);
+            return self.submit(operation, target, submit);
         }
-        let [node, across] = [NODE, SAME_MYPE_NODE].map(|team| &*runtime.predefined[team as usize]);
-        submit_on([self, node, across], runtime, operation, stream, submit)
+        let [node, across] =
+            [NODE, SAME_MYPE_NODE].map(|team| &*target.runtime.predefined[team as usize]);
+        submit_on([self, node, across], operation, target, submit)
     }
 }
 
@@ -43,23 +39,29 @@ impl TeamState {
 #[inline(always)]
 fn submit_on<const N: usize>(
     teams: [&TeamState; N],
-    runtime: &Runtime,
     operation: Operation,
-    stream: &Arc<CudaStream>,
+    target: Target<'_>,
     submit: impl FnOnce(&mut Calls) -> Result<()>,
 ) -> Result<()> {
-    runtime.enter(stream)?;
+    let Target {
+        runtime, stream, ..
+    } = target;
     let (gpu, number) = (runtime.channel.gpu(), teams[0].handle as u32 + 1);
     let mut orders = teams.map(|team| team.order.lock());
     orders
         .iter()
-        .try_for_each(|order| order.wait(gpu, stream))?;
+        .try_for_each(|order| order.wait(gpu, stream, target.capture))?;
     teams
         .iter()
         .try_for_each(|team| team.channel.begin(operation))?;
     runtime.in_step(|| {
         let _guard = teams[0].channel.launching();
-        runtime.enqueue(stream, Some(number), |calls| {
+        target.enqueue(Some(number), |calls| {
+            if let Some(capture) = target.capture {
+                runtime.channel.await_agreement()?;
+                submit(calls)?;
+                return (orders.iter_mut()).try_for_each(|it| it.set_captured(stream, capture));
+            }
             runtime
                 .channel
                 .hold_until_agreed(calls.track(gpu, stream))?;

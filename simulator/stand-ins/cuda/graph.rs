@@ -3,15 +3,92 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
+use super::host_function::{self, HostFunction};
 use super::status::INVALID_VALUE;
 use super::{call, stream};
 use crate::capture::{RELAXED, THREAD_MODE};
 use crate::engine;
-use crate::ffi::{Handles, Out, Status, ensure};
+use crate::ffi::{Handles, Out, Result, Status, ensure};
 use crate::task::Task;
 
 static GRAPHS: Handles<Arc<[Task]>> = Handles::new("graph", INVALID_VALUE);
 static EXECUTABLES: Handles<Arc<[Task]>> = Handles::new("executable graph", INVALID_VALUE);
+static OBJECTS: Handles<Arc<UserObject>> = Handles::new("user object", INVALID_VALUE);
+
+/// A destructor, and its argument. Only one reference is simulated, which a capture can take over.
+struct UserObject(HostFunction, usize);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        host_function::start(self.0, self.1);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectCreate(
+    object: Out<usize>,
+    argument: usize,
+    destructor: HostFunction,
+    references: c_uint,
+    _flags: c_uint,
+) -> Status {
+    call("cuUserObjectCreate", || {
+        ensure!(
+            references == 1,
+            INVALID_VALUE,
+            "only one reference is simulated"
+        );
+        object.set(OBJECTS.insert(Arc::new(UserObject(destructor, argument))))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectRelease(object: usize, _count: c_uint) -> Status {
+    call("cuUserObjectRelease", || OBJECTS.remove(object).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphRetainUserObject(
+    graph: usize,
+    object: usize,
+    count: c_uint,
+    moves: c_uint,
+) -> Status {
+    call("cuGraphRetainUserObject", || {
+        ensure!(
+            (count, moves) == (1, 1),
+            INVALID_VALUE,
+            "only a move is simulated"
+        );
+        let mut engine = engine::lock();
+        let capture = engine.captures.open(graph)?;
+        OBJECTS
+            .remove(object)
+            .map(|object| capture.kept.push(object))
+    })
+}
+
+/// During a capture, its graph has the capture's number.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCaptureInfo_v2(
+    stream: stream::Handle,
+    status: Out<c_uint>,
+    id: Out<usize>,
+    graph: Out<usize>,
+) -> Status {
+    call("cuStreamGetCaptureInfo", || {
+        let (state, number) = capture_of(stream)?;
+        status.set(state).and(id.set(number)).and(graph.set(number))
+    })
+}
+
+/// The stream's `CUstreamCaptureStatus`, and the number of its capture.
+fn capture_of(stream: stream::Handle) -> Result<(c_uint, usize)> {
+    let (stream, mut engine) = (stream.resolve()?, engine::lock());
+    engine.is_capturing(stream)?;
+    let capture = engine.captures.of(stream);
+    Ok(capture.map_or((0, 0), |it| (1 + c_uint::from(it.invalidated), it.id)))
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamBeginCapture_v2(stream: stream::Handle, mode: c_uint) -> Status {
@@ -34,17 +111,7 @@ extern "C" fn cuStreamEndCapture(stream: stream::Handle, graph: Out<usize>) -> S
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamIsCapturing(stream: stream::Handle, status: Out<c_uint>) -> Status {
-    call("cuStreamIsCapturing", || {
-        let stream = stream.resolve()?;
-        let mut engine = engine::lock();
-        engine.is_capturing(stream)?;
-        status.set(
-            engine
-                .captures
-                .of(stream)
-                .map_or(0, |capture| 1 + c_uint::from(capture.invalidated)),
-        )
-    })
+    call("cuStreamIsCapturing", || status.set(capture_of(stream)?.0))
 }
 
 #[unsafe(no_mangle)]

@@ -12,7 +12,7 @@ use crate::doorbell;
 use crate::ffi::{Failure, Status};
 use crate::task::{self, Task};
 
-type HostFunction = extern "C" fn(argument: usize);
+pub type HostFunction = extern "C" fn(argument: usize);
 
 thread_local! {
     static IS_RUNNER: Cell<bool> = const { Cell::new(false) };
@@ -35,6 +35,15 @@ pub fn is_running_here() -> bool {
     IS_RUNNER.get()
 }
 
+/// Calls `function` on CUDA's own thread. The result is set once it has returned.
+pub fn start(function: HostFunction, argument: usize) -> Arc<AtomicBool> {
+    let returned = Arc::new(AtomicBool::new(false));
+    RUNNER
+        .send((function, argument, returned.clone()))
+        .expect("the runner never ends");
+    returned
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuLaunchHostFunc(
     stream: stream::Handle,
@@ -44,10 +53,7 @@ extern "C" fn cuLaunchHostFunc(
     call("cuLaunchHostFunc", || {
         let function = function.ok_or(Failure::new(INVALID_VALUE, "the function is null"))?;
         stream.submit(Task::new("cuLaunchHostFunc", move || async move {
-            let returned = Arc::new(AtomicBool::new(false));
-            RUNNER
-                .send((function, argument, returned.clone()))
-                .expect("the runner never ends");
+            let returned = start(function, argument);
             task::until(|| returned.load(Ordering::Acquire).then_some(Ok(()))).await
         }))
     })

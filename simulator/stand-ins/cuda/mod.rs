@@ -7,6 +7,7 @@ pub mod device;
 pub mod event;
 mod graph;
 mod host_function;
+mod kernel;
 pub mod status;
 pub mod stream;
 mod unsupported;

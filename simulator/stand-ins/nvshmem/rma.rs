@@ -161,9 +161,21 @@ fn strided(
     });
 }
 
+/// The library copies the value from its own stack, which a graph would read at each replay.
+pub fn refuse_capture(stream: Handle) -> Result {
+    let stream = stream.resolve()?;
+    ensure!(
+        !crate::engine::lock().is_capturing(stream)?,
+        INVALID_VALUE,
+        "a graph would keep the address of the value on the host's stack"
+    );
+    Ok(())
+}
+
 fn put_value(name: &'static str, target: Address, value: Vec<u8>, pe: c_int, stream: Handle) {
     fatal(name, |world| {
         world.require_peer_access(pe)?;
+        refuse_capture(stream)?;
         let target = world.on_pe(target, value.len(), pe)?;
         world.submit(
             stream,

@@ -51,6 +51,9 @@ extern "C" fn nvshmemx_signal_op_on_stream(
 ) {
     const NAME: &str = "nvshmemx_signal_op_on_stream";
     fatal(NAME, |world| {
+        if operator == SET && !world.is_remote(pe as usize) {
+            super::rma::refuse_capture(stream)?;
+        }
         world.submit(
             stream,
             signal(

@@ -12,11 +12,11 @@ impl ChannelState {
     pub fn compare_collective(&self, locked: &mut Locked, operation: &Operation) -> bool {
         let is_new = locked.series.collectives.add(operation);
         if is_new {
-            let (number, call) = (locked.series.collectives.latest, (*operation).into());
-            self.claim(locked, operation, |ticket| Update::Collective {
+            let (number, operation) = (locked.series.collectives.latest, *operation);
+            self.claim(locked, operation, move |ticket| Update::Collective {
                 ticket,
                 number,
-                call,
+                call: operation.into(),
             });
         }
         is_new
@@ -48,7 +48,7 @@ impl ChannelState {
         }
         let is_new = !new.is_empty();
         if is_new {
-            self.claim(locked, &operation, |ticket| Update::Transfers {
+            self.claim(locked, operation, |ticket| Update::Transfers {
                 ticket,
                 call: operation.into(),
                 halves: new,
@@ -58,8 +58,8 @@ impl ChannelState {
     }
 
     #[cold]
-    fn claim(&self, locked: &mut Locked, call: &Operation, update: impl FnOnce(u64) -> Update) {
-        let ticket = self.family.gate.take_ticket(call);
+    fn claim(&self, locked: &mut Locked, call: Operation, update: impl FnOnce(u64) -> Update) {
+        let ticket = self.family.gate.take_ticket(&call);
         locked.contributions.push(update(ticket));
         locked.series.claims += 1;
     }

@@ -74,8 +74,10 @@ struct Tickets {
     uncleared: BTreeSet<u64>,
     is_released: bool,
     /// The kinds of call that have been claimed, and the ticket of the latest new kind.
-    kinds: BTreeSet<[&'static str; 3]>,
+    kinds: BTreeSet<&'static str>,
     first_of_kind: u64,
+    /// Whether the kernels of all kinds have run.
+    is_warm: bool,
 }
 
 impl Gate {
@@ -89,11 +91,17 @@ impl Gate {
         self.tickets.lock().passed() >= ticket
     }
 
-    /// Whether the first call of some kind has yet to be cleared. CUDA may wait for the whole GPU to
-    /// load its kernel, and behind a gate that stays closed nothing could interrupt that launch.
+    /// Whether the first call of some kind has yet to be cleared. CUDA waits for the whole GPU to load
+    /// its kernel or to grow the stacks, so the host would be blocked by a closed gate in any case,
+    /// and there nothing could interrupt it.
     pub fn awaits_new_kind(&self) -> bool {
         let tickets = self.tickets.lock();
         tickets.passed() < tickets.first_of_kind
+    }
+
+    /// Notes that no call is of a new kind any more.
+    pub fn set_warm(&self) {
+        self.tickets.lock().is_warm = true;
     }
 
     pub fn take_ticket(&self, call: &Operation) -> u64 {
@@ -101,7 +109,7 @@ impl Gate {
             tickets.last += 1;
             tickets.uncleared.insert(tickets.last);
             let is_empty = call.count == 0 && !call.dtype.is_empty();
-            if !is_empty && tickets.kinds.insert([call.name, call.dtype, call.op]) {
+            if !is_empty && !tickets.is_warm && tickets.kinds.insert(call.name) {
                 tickets.first_of_kind = tickets.last;
             }
         })

@@ -29,7 +29,7 @@ impl History {
     /// Adds a call, and returns whether it was the predicted one.
     #[inline(always)]
     pub fn add(&mut self, call: &Operation, memory: usize) -> bool {
-        let is_hit = self.calls.get(self.next) == Some(call);
+        let is_hit = matches!(self.calls.get(self.next), Some(due) if call.repeats(due));
         if is_hit {
             (self.next, self.hits) = (self.next + 1, self.hits + 1);
             if self.next == self.calls.len() {

@@ -39,6 +39,8 @@ pub(crate) struct ChannelState {
     /// Whether its calls are compared across the members.
     pub compares: bool,
     pub family: Arc<Family>,
+    /// Its deadline, if that is not the job's.
+    pub timeout: OnceLock<Duration>,
     /// Set once, under the lock.
     pub failure: OnceLock<Failure>,
     /// Signals a finished exchange or a failure.
@@ -66,9 +68,12 @@ pub(crate) struct Locked {
     pub counts: Counts,
     pub series: AllSeries,
     pub blocking: BlockingCalls,
-    /// What the hub has yet to get for exchanges and for comparing, and the results by number.
+    /// What the hub has yet to get for exchanges and for comparing.
     pub contributions: Vec<Update>,
-    pub results: BTreeMap<u64, Result<Vec<ByteBuf>, TooLarge>>,
+    /// The exchanges that are awaited, by number, each with its result once that has come.
+    pub results: BTreeMap<u64, Option<Result<Vec<ByteBuf>, TooLarge>>>,
+    /// The deadlines of the waits in progress that allow more time than the channel does.
+    pub long_waits: Vec<Duration>,
     /// What messages call the channel.
     pub name: String,
     /// Present if operations on the channel run on a GPU.
@@ -157,6 +162,22 @@ impl ChannelState {
         self.locked.lock()
     }
 
+    /// The deadline of a wait that sets none.
+    pub fn timeout_or(&self, of_job: Duration) -> Duration {
+        self.timeout.get().copied().unwrap_or(of_job)
+    }
+
+    /// Tells the hub for how long this rank lets another stay behind, after `change` to its waits.
+    pub fn report_patience(&self, change: impl FnOnce(&mut Vec<Duration>)) {
+        let mut locked = self.lock();
+        change(&mut locked.long_waits);
+        if self.attached {
+            let longest = locked.long_waits.iter().chain(self.timeout.get()).max();
+            let update = Update::Patience(longest.copied());
+            locked.outbox.push(update);
+        }
+    }
+
     /// The failure, with this rank's wait on this channel as the first step of its chain.
     pub fn failure_as_seen_here(&self) -> Option<Failure> {
         let failure = self.failure.get()?;
@@ -197,8 +218,9 @@ impl ChannelState {
         if self.members.len() == 1 {
             locked
                 .results
-                .insert(number, value.map(|value| vec![value]));
+                .insert(number, Some(value.map(|value| vec![value])));
         } else {
+            locked.results.insert(number, None);
             let call = operation.into();
             locked.contributions.push(Update::Contribute {
                 number,

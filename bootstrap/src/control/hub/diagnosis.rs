@@ -25,6 +25,8 @@ const UNCOUNTED: &str = "Either a rank has skipped work that is not counted, suc
 pub(super) struct MemberView {
     pub progress: Progress,
     pub left: bool,
+    /// For how long it lets another stay behind, if that is not the job's deadline.
+    pub patience: Option<std::time::Duration>,
     /// The members that have had transfers with this one, and its departure if only they are told.
     pub partners: BTreeSet<usize>,
     pub late_news: Option<ToMember>,

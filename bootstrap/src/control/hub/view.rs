@@ -123,6 +123,10 @@ impl ChannelView {
         match update {
             Update::Leave(departure) => self.depart(rank, departure, outbox),
             Update::Rename(name) => self.name = name,
+            Update::Patience(patience) => {
+                view.patience = patience;
+                self.stalled.clear();
+            }
             _ if self.failed => {}
             Update::Stuck(_) => {}
             Update::Contribute { number, .. } | Update::Collective { number, .. } => {
@@ -176,6 +180,8 @@ impl ChannelView {
         let behind = diagnosis::behind(&self.views).into_iter();
         let time_of = |rank| self.stalled.get(&rank).map(|&time| time + elapsed);
         self.stalled = HashMap::from_iter(behind.map(|it| (it, time_of(it).unwrap_or_default())));
+        let patience = self.views.values().map(|it| it.patience.unwrap_or(timeout));
+        let timeout = patience.max().unwrap_or(timeout);
         if self.stalled.values().any(|&time| time >= timeout) {
             let (what, after) = (format!("a {} operation", self.kind), timeout);
             return self.inquire(Overdue { what, after });

@@ -13,3 +13,4 @@ mod watchdog;
 pub(super) use leaving::FAREWELL;
 pub(crate) use state::Member;
 pub(super) use state::Outside;
+pub(crate) use watchdog::Waiting;

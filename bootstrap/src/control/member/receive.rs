@@ -56,7 +56,9 @@ impl Member {
         match notice {
             Notice::Gathered(_, Ok(values)) if values.len() != channel.members.len() => {}
             Notice::Gathered(number, values) => {
-                channel.lock().results.insert(number, values);
+                if let Some(result) = channel.lock().results.get_mut(&number) {
+                    *result = Some(values);
+                }
                 channel.changed.notify_all();
             }
             Notice::Cleared(ticket) => {

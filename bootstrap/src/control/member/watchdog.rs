@@ -70,19 +70,21 @@ impl Member {
         process::warn_user(self.rank, message);
     }
 
-    /// Fails a channel because a wait has run out, with the hub's report if it gives one.
+    /// Asks the hub to explain a wait that has run out. Returns for how long to await its report,
+    /// which comes as the channel's failure.
+    #[cold]
+    pub fn inquire(&self, channel: &ChannelState, what: &'static str, after: Duration) -> Duration {
+        if !channel.attached {
+            return Duration::ZERO;
+        }
+        channel.lock().overdue.get_or_insert((what, after));
+        self.wake();
+        VERDICT
+    }
+
+    /// Fails a channel because a wait has run out, and the hub has not said why.
     #[cold]
     pub fn expire(&self, channel: &ChannelState, what: &'static str, after: Duration) {
-        if channel.attached && channel.failure.get().is_none() {
-            let mut locked = channel.lock();
-            locked.overdue.get_or_insert((what, after));
-            self.wake();
-            channel.changed.wait_while_for(
-                &mut locked,
-                |_| channel.failure.get().is_none(),
-                VERDICT,
-            );
-        }
         self.fail_channel(channel, self.unexplained(channel, what, after), true);
     }
 
@@ -148,11 +150,12 @@ impl Member {
         let oldest = locked.blocking.calls.first();
         let oldest = oldest.map(|call| (call.what, call.age, call.age_since_failure));
         if failure.is_none() {
-            if let Some((what, age, _)) = oldest.filter(|&(_, age, _)| age >= self.timeout) {
-                locked.overdue.get_or_insert((what, self.timeout));
+            let timeout = channel.timeout_or(self.timeout);
+            if let Some((what, age, _)) = oldest.filter(|&(_, age, _)| age >= timeout) {
+                locked.overdue.get_or_insert((what, timeout));
                 drop(locked);
-                if !channel.attached || age >= self.timeout + VERDICT {
-                    self.fail_channel(channel, self.unexplained(channel, what, self.timeout), true);
+                if !channel.attached || age >= timeout + VERDICT {
+                    self.expire(channel, what, timeout);
                 }
             }
             return;

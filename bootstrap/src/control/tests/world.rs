@@ -264,7 +264,7 @@ impl World {
         if now < process.stalled_until {
             return;
         }
-        let result = |number| session.channel.lock().results.remove(&number);
+        let result = |number| session.channel.lock().results.get_mut(&number)?.take();
         let unaware = Activity::Unaware(
             now + { Duration::from_millis(self.wires.random.u64(..=self.slowness)) },
         );
