@@ -1,5 +1,6 @@
 //! What the examples share. Each example is a binary in `src/bin`.
 
+pub mod dense;
 #[cfg(doctest)]
 mod manual;
 

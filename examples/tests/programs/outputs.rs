@@ -23,6 +23,8 @@ fn they_pass_at_any_number_of_ranks_and_leak_nothing() {
         "graph",
         "teams",
         "gdr_flag",
+        "sharded",
+        "framework_graph",
     ] {
         for ranks in [1, 2, 3, 5] {
             let line = format!("GPUCOMM_SIM_LEAKS=1 {example}");
@@ -32,11 +34,31 @@ fn they_pass_at_any_number_of_ranks_and_leak_nothing() {
 }
 
 #[test]
+fn the_mesh_fits_any_even_number_of_ranks() {
+    for ranks in [2, 4, 6, 8] {
+        simulate(&format!("-n {ranks}"), "GPUCOMM_SIM_LEAKS=1 mesh").printed(&["PASSED"]);
+    }
+    let run = simulate("-n 3", "mesh");
+    assert!(run.stderr.contains("cannot be made of 3 ranks"), "{run:?}");
+}
+
+#[test]
+fn the_server_outlasts_the_jobs_deadline() {
+    for ranks in [1, 3, 7] {
+        simulate(&format!("-n {ranks}"), "serve").printed(&["PASSED"]);
+    }
+}
+
+#[test]
 fn they_fail_when_the_library_does_nothing() {
     for (example, call) in [
         ("all_reduce", "ncclAllReduce"),
         ("moe_dispatch", "ncclSend=0,ncclRecv"),
         ("graph", "ncclAllGather"),
+        ("sharded", "ncclReduceScatter"),
+        ("mesh", "ncclAllReduce"),
+        ("serve 2", "ncclAllReduce"),
+        ("framework_graph", "ncclReduceScatter"),
     ] {
         let run = simulate("-n 2", &format!("GPUCOMM_SIM_FAULT={call}=0 {example}"));
         assert!(

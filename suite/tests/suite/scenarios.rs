@@ -48,7 +48,8 @@ fn on_libraries_without_all_to_all_or_revoke() {
 fn buffers_dropped_in_flight_stay_valid_however_late_streams_run() {
     passes(
         2,
-        "GPUCOMM_SIM_DELAY_MS=60000 scenarios nccl/dropped_in_flight nccl/buckets/may_be",
+        "GPUCOMM_SIM_DELAY_MS=60000 scenarios nccl/dropped_in_flight nccl/buckets/may_be \
+         nccl/overlap nccl/framework_graph nccl/mesh/shards nvshmem/overlap nvshmem/framework_graph",
     );
 }
 

@@ -5,6 +5,7 @@
 mod baseline;
 mod checking;
 mod init;
+mod overlap;
 mod timing;
 mod works;
 
@@ -26,6 +27,8 @@ enum Part {
     },
     /// Steps with and without comparing their calls, on two ranks.
     Checking,
+    /// Handles with a peer that is late, and futures, on two ranks.
+    Overlap,
     /// The time from the start of a process to its first result.
     Init { program: PathBuf },
     /// What `init` starts for gpucomm's turn.
@@ -48,6 +51,7 @@ fn main() -> anyhow::Result<()> {
         Part::Host { library, torch } => works::Comparison::new(&library, torch.as_deref())?.host(),
         Part::Pair { library, torch } => works::Comparison::new(&library, torch.as_deref())?.pair(),
         Part::Checking => checking::compare(),
+        Part::Overlap => overlap::compare(),
         Part::Init { program } => init::compare(&program),
         Part::FirstResult {
             rank,

@@ -70,6 +70,7 @@ impl Comparison {
             connect_cudarc(&self.job, &plain)?,
         );
         let second = Communicator::connect(&self.job, &plain)?;
+        let per_thread = self.comm.with_stream(&per_thread_stream(self.stream())?)?;
         let buffer = self.zeros(256)?;
         let at = vec![self.address(&buffer)];
         // SAFETY: `buffer` holds 256 elements and outlives the timing.
@@ -80,6 +81,7 @@ impl Comparison {
         for (name, comm) in [
             ("gpucomm, untracked", &ours),
             ("gpucomm, tracked", &self.comm),
+            ("gpucomm, per-thread", &per_thread),
         ] {
             let mut buffer = comm.stream().alloc_zeros::<f32>(256)?;
             contenders.push(repeat(name, comm.stream(), CALLS, move || {
@@ -148,12 +150,26 @@ impl Comparison {
         let count = if gathers { len / self.job.size() } else { len };
         let (src, dst) = (self.zeros(count)?, RefCell::new(self.zeros(len)?));
         let ends = (vec![self.address(&src)], vec![self.address(&*dst.borrow())]);
+        let ours =
+            |comm: &Communicator, src: &CudaSlice<f32>, dst: &mut CudaSlice<f32>| match gathers {
+                true => Ok(comm.all_gather(src, dst)?),
+                false => Ok(comm.all_reduce(src, dst, Sum)?),
+            };
+        let (stream, call) = (per_thread_stream(self.stream())?, || {
+            ours(&self.comm, &src, &mut dst.borrow_mut())
+        });
+        let (per_thread, own_src, mut own_dst) = (
+            self.comm.with_stream(&stream)?,
+            stream.alloc_zeros(count)?,
+            stream.alloc_zeros(len)?,
+        );
         let mut contenders = vec![
             // SAFETY: the buffers have those lengths and outlive the timing.
             unsafe { self.c.contender(&self.comm, operation, ends, count, calls) },
-            repeat("gpucomm", self.stream(), calls, || match gathers {
-                true => Ok(self.comm.all_gather(&src, &mut *dst.borrow_mut())?),
-                false => Ok(self.comm.all_reduce(&src, &mut *dst.borrow_mut(), Sum)?),
+            repeat("gpucomm", self.stream(), calls, call),
+            self.untracked("gpucomm, untracked", calls, call),
+            repeat("gpucomm, per-thread", &stream, calls, || {
+                ours(&per_thread, &own_src, &mut own_dst)
             }),
             repeat("cudarc", self.stream(), calls, || match gathers {
                 true => checked(self.cudarc.all_gather(&src, &mut *dst.borrow_mut())),
@@ -189,6 +205,7 @@ impl Comparison {
             .map(|tensor| self.address(tensor))
             .collect();
         let buckets = RefCell::new(Buckets::<f32>::new(&self.comm, &[LEN; TENSORS], Sum)?);
+        let separate = || Ok(buckets.borrow_mut().all_reduce(&mut tensors.borrow_mut())?);
         let mut contenders = vec![
             // SAFETY: each tensor has that length and outlives the timing.
             unsafe {
@@ -200,9 +217,8 @@ impl Comparison {
                 (0..TENSORS).try_for_each(|tensor| buckets.ready(tensor))?;
                 Ok(buckets.finish()?)
             }),
-            repeat("gpucomm, separate", self.stream(), CALLS, || {
-                Ok(buckets.borrow_mut().all_reduce(&mut tensors.borrow_mut())?)
-            }),
+            repeat("gpucomm, separate", self.stream(), CALLS, separate),
+            self.untracked("the same, untracked", CALLS, separate),
             repeat("cudarc", self.stream(), CALLS, || {
                 let sum = |tensor| checked(self.cudarc.all_reduce_in_place(tensor, &ReduceOp::Sum));
                 tensors.borrow_mut().iter_mut().try_for_each(sum)
@@ -215,6 +231,7 @@ impl Comparison {
     fn put(&self, world: &World, (bytes, calls): (usize, usize)) -> Result<()> {
         let (len, calls, peer) = (bytes / 4, calls * 10, (world.my_pe() + 1) % world.n_pes());
         let (src, dst) = (world.alloc::<f32>(len)?, world.alloc::<f32>(len)?);
+        let put = || Ok(dst.put(&src, peer, self.stream())?);
         let contenders = vec![
             // SAFETY: both are symmetric, have that length and outlive the timing.
             unsafe {
@@ -226,9 +243,8 @@ impl Comparison {
                     calls,
                 )
             },
-            repeat("gpucomm", self.stream(), calls, || {
-                Ok(dst.put(&src, peer, self.stream())?)
-            }),
+            repeat("gpucomm", self.stream(), calls, put),
+            self.untracked("gpucomm, untracked", calls, put),
         ];
         time_in_turns(
             &self.job,
@@ -237,6 +253,27 @@ impl Comparison {
             calls,
             contenders,
         )
+    }
+
+    /// A contender with cudarc's event tracking off, as in a framework that orders its streams itself.
+    fn untracked<'a>(
+        &'a self,
+        name: &'static str,
+        calls: usize,
+        call: impl FnMut() -> Result<()> + 'a,
+    ) -> Contender<'a> {
+        let (context, (name, mut run)) = (
+            self.stream().context(),
+            repeat(name, self.stream(), calls, call),
+        );
+        // SAFETY: all streams are idle before and after a turn, which uses only one.
+        let run = move || unsafe {
+            context.disable_event_tracking();
+            let seconds = run();
+            context.enable_event_tracking();
+            seconds
+        };
+        (name, Box::new(run))
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
@@ -271,6 +308,11 @@ fn repeat<'a>(
     mut call: impl FnMut() -> Result<()> + 'a,
 ) -> Contender<'a> {
     on_stream(name, stream, move || (0..calls).try_for_each(|_| call()))
+}
+
+/// A stream of the same GPU, as candle's default device has it.
+fn per_thread_stream(beside: &CudaStream) -> Result<Arc<CudaStream>> {
+    Ok(CudaContext::new(beside.context().ordinal())?.per_thread_stream())
 }
 
 fn checked<T>(result: Result<T, cudarc::nccl::result::NcclError>) -> Result<()> {

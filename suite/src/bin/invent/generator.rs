@@ -13,21 +13,22 @@
 //!   communicators, streams and buffers of its own. So each is such a list by itself, and the threads
 //!   may run in any order, which differs between the ranks.
 //! - **Only thread 1 may wait for the whole GPU.** Two threads that did could each wait for the
-//!   other's kernel, crosswise on two ranks. So no other thread splits, captures, makes buckets or
-//!   drops a communicator. No thread copies to the host before its stream is idle. The executor
-//!   allocates, uploads and loads NVSHMEM's kernels before the first step, and NCCL is told to size
+//!   other's kernel, crosswise on two ranks. So no other thread splits, captures, makes buckets,
+//!   starts a side stream or drops a communicator. No thread copies to the host before its stream is idle. The executor
+//!   allocates, uploads and loads the kernels of NVSHMEM and of buckets before the first step, and NCCL is told to size
 //!   the GPU's stacks when it starts, and not at the first launch of each kernel.
 //! - **The program's streams do not share a hardware queue**, since they are the first that a rank
 //!   makes, and CUDA has 8 queues by default.
 //!
 //! Any thread may make a communicator's first call, since NCCL connects on streams of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 
 use crate::program::{
-    Call, Comm, Ending, Fault, Gpus, Machine, Memory, Op, Program, Resource, Routine, Step, Wait,
+    Call, Comm, Ending, Fault, Finish, Gpus, Machine, Memory, Op, Program, Resource, Routine, Step,
+    Wait,
 };
 
 pub const MOST_RANKS: usize = 8;
@@ -65,7 +66,7 @@ pub fn generate(seed: u64, max_ranks: usize, shares_gpu: bool) -> Program {
         steps: Vec::new(),
         ending: ending(&mut rng, fault, is_interruptible),
     };
-    let mut generator = Generator::new(rng, program, is_interruptible);
+    let mut generator = Generator::new(rng, program, is_interruptible, fault);
     generator.add_phases();
     match fault {
         Some(Fault::Differ) => _ = generator.insert_odd_call(),
@@ -159,6 +160,9 @@ struct Generator {
     rng: Rng,
     program: Program,
     is_interruptible: bool,
+    /// Whether a framework's replays, which the job cannot count, leave the fault's culprit plain.
+    may_replay: bool,
+    has_handle: bool,
     /// What has not been dropped, with the thread that has it while threads run.
     owners: BTreeMap<Resource, usize>,
     /// The thread that gets the next step.
@@ -168,7 +172,8 @@ struct Generator {
 }
 
 impl Generator {
-    fn new(rng: Rng, program: Program, is_interruptible: bool) -> Self {
+    fn new(rng: Rng, program: Program, is_interruptible: bool, fault: Option<Fault>) -> Self {
+        use Fault::{Lag, Quit, Return, Stall};
         let all = (0..program.comms.len())
             .map(Resource::Comm)
             .chain((0..program.streams).map(Resource::Stream))
@@ -178,6 +183,8 @@ impl Generator {
             rng,
             program,
             is_interruptible,
+            may_replay: !matches!(fault, Some(Lag | Quit | Return | Stall)),
+            has_handle: false,
             thread: 0,
             latest: 0,
         }
@@ -332,7 +339,13 @@ impl Generator {
         let step = match self.rng.u8(..100) {
             0..8 => Step::Group(self.group(&mut buffers, false)?),
             8..16 if may_wait_for_gpu => Step::Run(self.new_routine()?),
-            16..24 if has_routines => Step::Run(self.any(Resource::Routine)?),
+            16..24 if has_routines => {
+                let routine = self.any(Resource::Routine)?;
+                let is_foreign = matches!(self.program.routines[routine], Routine::Foreign { .. });
+                (!is_foreign || self.is_alone()).then_some(Step::Run(routine))?
+            }
+            61..70 if may_wait_for_gpu && !self.has_handle => return self.add_handle(buffers),
+            70..75 if self.may_replay && self.is_alone() => Step::Run(self.new_foreign_graph()?),
             24..30 => {
                 let from = self.take(&mut buffers, |_| true)?;
                 self.copy(from, &mut buffers)?
@@ -364,12 +377,85 @@ impl Generator {
         Some(())
     }
 
+    /// Whether all that is in flight is on the program's own streams, and this thread has them all.
+    fn is_alone(&self) -> bool {
+        self.thread == 0 && !self.has_handle
+    }
+
+    /// Other steps run between the start and the finish, without the handle's buffers.
+    fn add_handle(&mut self, mut buffers: Vec<usize>) -> Option<()> {
+        let (may_lose_buffers, comm) = (buffers.len() > 4, self.any(Resource::Comm)?);
+        let call = self.call(comm, &mut buffers, true)?;
+        let owned = BTreeSet::from([call.from, call.to].map(Resource::Buffer));
+        let is_away = |resource: &Resource| match *resource {
+            Resource::Routine(it) => (self.program.routines[it].calls().iter()).any(|it| {
+                [it.from, it.to]
+                    .iter()
+                    .any(|&it| owned.contains(&Resource::Buffer(it)))
+            }),
+            _ => owned.contains(resource),
+        };
+        let (away, rest): (BTreeMap<_, _>, _) = self.owners.iter().partition(|it| is_away(it.0));
+        self.push(Step::Start(call));
+        (self.owners, self.has_handle) = (rest, true);
+        (0..self.rng.usize(..4)).for_each(|_| _ = self.add_step());
+        self.has_handle = false;
+        // Buckets whose other buffers were dropped meanwhile must stay away.
+        let is_whole = |resource: &Resource| match *resource {
+            Resource::Routine(it) => self.program.routines[it].calls().iter().all(|call| {
+                let buffer = Resource::Buffer(call.to);
+                owned.contains(&buffer) || self.owners.contains_key(&buffer)
+            }),
+            _ => true,
+        };
+        let back = Vec::from_iter(away.into_iter().filter(|it| is_whole(&it.0)));
+        self.owners.extend(back);
+        let ways = [
+            Finish::Join,
+            Finish::Join,
+            Finish::Wait,
+            Finish::Await,
+            Finish::Cancel,
+        ];
+        let way = pick(&mut self.rng, &ways[..4 + usize::from(may_lose_buffers)]);
+        self.push(Step::Finish(way));
+        if way == Finish::Cancel {
+            owned.into_iter().for_each(|it| self.push(Step::Drop(it)));
+        }
+        Some(())
+    }
+
+    fn new_foreign_graph(&mut self) -> Option<usize> {
+        let is_legacy = self.program.default_stream;
+        let stream = self
+            .any(Resource::Stream)
+            .filter(|&it| it > 0 || !is_legacy)?;
+        let mut buffers = self.usable(Resource::Buffer);
+        buffers.retain(|&buffer| self.program.buffers[buffer].0 != Memory::Slice);
+        let calls = (0..self.rng.usize(1..=3)).filter_map(|_| {
+            let comm = self.any(Resource::Comm)?;
+            let call = self.call(comm, &mut buffers.clone(), true)?;
+            Some(Call { stream, ..call })
+        });
+        let calls = Some(Vec::from_iter(calls)).filter(|it| !it.is_empty())?;
+        Some(self.add_routine(Routine::Foreign { stream, calls }))
+    }
+
+    fn add_routine(&mut self, routine: Routine) -> usize {
+        let index = self.program.routines.len();
+        self.program.routines.push(routine);
+        self.owners.insert(Resource::Routine(index), self.thread);
+        index
+    }
+
     fn add_read(&mut self, buffer: usize) -> Option<()> {
         let stream = self.any(Resource::Stream)?;
         let comm = self.any(Resource::Comm);
         let wait = match self.rng.u8(..if self.is_interruptible { 4 } else { 8 }) {
             0 => Wait::Poll,
-            1..4 => comm.map_or(Wait::Poll, Wait::Synchronize),
+            1..3 => comm.map_or(Wait::Poll, Wait::Synchronize),
+            3 if self.thread <= 1 => comm.map_or(Wait::Poll, Wait::Await),
+            3 => Wait::Poll,
             4..6 if self.thread == 0 => Wait::CudarcCopy,
             _ => Wait::CudarcSynchronize,
         };
@@ -425,10 +511,7 @@ impl Generator {
                 one_by_one: self.rng.bool(),
             }
         };
-        let index = self.program.routines.len();
-        self.program.routines.push(routine);
-        self.owners.insert(Resource::Routine(index), self.thread);
-        Some(index)
+        Some(self.add_routine(routine))
     }
 
     /// No two of its calls share a buffer.

@@ -69,6 +69,8 @@ pub enum Routine {
         stream: usize,
         groups: Vec<Vec<Call>>,
     },
+    /// A graph that cudarc captures and replays, with calls of both libraries.
+    Foreign { stream: usize, calls: Vec<Call> },
     /// Sums the buffers in place, `one_by_one` through `pack` and `unpack`, or else in one call.
     Buckets {
         comm: usize,
@@ -83,6 +85,10 @@ pub enum Routine {
 pub enum Step {
     Call(Call),
     Group(Vec<Call>),
+    /// Starts a call on the side stream of its own, with a handle that owns its buffers.
+    Start(Call),
+    /// Ends that handle. A program has one at a time.
+    Finish(Finish),
     Run(usize),
     /// One of cudarc's copies.
     Copy {
@@ -106,6 +112,15 @@ pub enum Step {
         millis: u64,
     },
     Fault(usize, Fault),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Finish {
+    Join,
+    Wait,
+    Await,
+    /// Polls a future once, and drops it with the buffers.
+    Cancel,
 }
 
 /// An operation, which is in place if its two buffers are the same.
@@ -142,6 +157,8 @@ pub enum Op {
 pub enum Wait {
     /// Our `synchronize` on this communicator or team. A rank that is no member polls.
     Synchronize(usize),
+    /// The same through a future.
+    Await(usize),
     /// Polls an event and `Job::check`.
     Poll,
     CudarcSynchronize,
@@ -241,6 +258,7 @@ impl Routine {
                 let calls = groups.iter().flatten();
                 calls.map(|&call| Call { stream, ..call }).collect()
             }
+            Self::Foreign { ref calls, .. } => calls.clone(),
             Self::Buckets {
                 comm,
                 stream,
@@ -304,7 +322,7 @@ impl Program {
     /// The operations that a step comes to.
     pub fn calls(&self, step: &Step) -> Vec<Call> {
         match step {
-            Step::Call(call) => vec![*call],
+            Step::Call(call) | Step::Start(call) => vec![*call],
             Step::Group(calls) => calls.clone(),
             Step::Run(routine) => self.routines[*routine].calls(),
             _ => Vec::new(),

@@ -118,10 +118,8 @@ impl Judge<'_> {
     /// Judges what the crates and the simulator print.
     fn line(&self, line: &str) -> Option<String> {
         let is_right = if line.starts_with("gpucomm simulator:") {
-            // Buckets try to load a kernel, and do without it.
-            line.contains("cuModuleLoadData is not simulated")
-                // Nothing can revoke NVSHMEM's collectives, so those that differ meet at the release.
-                || line.contains("mismatched") && self.odd_rank().is_some() && self.program.has_teams()
+            // Nothing can revoke NVSHMEM's collectives, so those that differ meet at the release.
+            line.contains("mismatched") && self.odd_rank().is_some() && self.program.has_teams()
                 // Nothing else ends a failed communicator's kernels there. It has a thread of its own.
                 || line.contains("ncclCommAbort blocks until the graphs")
                     && self.faulty().is_some()

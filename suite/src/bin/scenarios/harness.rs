@@ -3,10 +3,11 @@
 use std::fmt::{Debug, Display};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaGraph, CudaStream};
 use gpucomm_bootstrap::Job;
 
 /// The lengths that every data-moving operation is tried with: none, one, odd and large.
@@ -38,17 +39,35 @@ pub fn each_size(check: impl Fn(usize) -> Result<()>) -> Result<()> {
     SIZES.into_iter().try_for_each(check)
 }
 
-/// Makes `calls` while `stream` is being captured as a framework would, and drops the graph.
-pub fn while_captured<T>(
-    stream: &Arc<CudaStream>,
-    mode: CUstreamCaptureMode,
-    calls: impl FnOnce() -> T,
-) -> Result<T> {
-    stream.begin_capture(mode)?;
-    let results = calls();
-    stream
-        .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
-    Ok(results)
+/// Captures `calls` from `stream` as a framework would, in the strictest mode that a thread can choose.
+pub fn capture(stream: &Arc<CudaStream>, calls: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    let outcome = calls();
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags);
+    outcome.and(graph?.context("nothing was captured"))
+}
+
+/// Fails unless `is_so` within some seconds.
+pub fn eventually<E: Into<anyhow::Error>>(
+    what: &str,
+    is_so: impl Fn() -> Result<bool, E>,
+) -> Result<()> {
+    let start = Instant::now();
+    while !is_so().map_err(E::into)? {
+        ensure!(
+            start.elapsed() < Duration::from_secs(5),
+            "it never came true that {what}"
+        );
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+/// Whether `stream` gets to the end of what it holds now.
+pub fn runs_on(stream: &CudaStream) -> Result<bool> {
+    let end = stream.record_event(None)?;
+    Ok(eventually("the stream ran on", || end.try_is_complete()).is_ok())
 }
 
 /// Calls the generic function `$run` for each listed type.
@@ -143,6 +162,10 @@ impl Suite {
     pub fn scenario(&mut self, name: impl Display, run: impl FnOnce() -> Result<()>) {
         let name = format!("{}/{name}", self.section);
         if self.prefixes.is_empty() || self.prefixes.iter().any(|prefix| name.starts_with(prefix)) {
+            // It shows where a run that hangs has got to.
+            if std::env::var_os("GPUCOMM_TEST_TRACE").is_some() {
+                eprintln!("rank {} begins {name}", self.job.rank());
+            }
             self.count(&name, run());
         }
     }

@@ -74,7 +74,7 @@ pub enum Access {
 /// the crates.
 pub struct Slot {
     /// A graph may go on using the memory after this is dropped.
-    buffer: Option<Buffer>,
+    pub buffer: Option<Buffer>,
     is_symmetric: bool,
     /// The reads that the event stands for.
     reads: Vec<(Arc<CudaStream>, Access)>,

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use cudarc::driver::CudaStream;
-use nccl::{Communicator, Group, Sum};
+use cudarc::driver::sys::CUstreamCaptureStatus;
+use nccl::{BufferMut, Communicator, Group, Sum};
 use nvshmem::Team;
 use parking_lot::MutexGuard;
 
@@ -54,10 +55,10 @@ macro_rules! issue {
 }
 
 /// What [`Bound`] gives a call: the operation, this rank's place, the source and the destination.
-type Operands<'a> = (Op, Place, Option<&'a Buffer>, &'a mut Buffer);
+pub type Operands<'a, B = Buffer> = (Op, Place, Option<&'a B>, &'a mut B);
 
 impl Bound<'_> {
-    fn operands(&mut self) -> Result<Operands<'_>> {
+    pub fn operands(&mut self) -> Result<Operands<'_>> {
         let from = self.from.as_mut().map(|it| it.buffer()).transpose()?;
         Ok((self.op, self.place, from.map(|it| &*it), self.to.buffer()?))
     }
@@ -84,7 +85,10 @@ impl Grouped<'_> {
     }
 }
 
-fn record<'a>(group: &mut Group<'_, 'a>, (op, place, from, to): Operands<'a>) -> nccl::Result<()> {
+fn record<'a>(
+    group: &mut Group<'_, 'a>,
+    (op, place, from, to): Operands<'a, impl BufferMut<Element = u32>>,
+) -> nccl::Result<()> {
     if let (Op::Shift(distance), Some(from)) = (op, from) {
         group.send(from, place.ahead(distance))?;
         return group.recv(to, place.behind(distance));
@@ -99,7 +103,10 @@ fn record<'a>(group: &mut Group<'_, 'a>, (op, place, from, to): Operands<'a>) ->
     )
 }
 
-fn call_nccl(comm: &Communicator, (op, place, from, to): Operands<'_>) -> nccl::Result<()> {
+pub fn call_nccl(
+    comm: &Communicator,
+    (op, place, from, to): Operands<'_, impl BufferMut<Element = u32>>,
+) -> nccl::Result<()> {
     match op {
         Op::Barrier => comm.barrier(),
         Op::Pipeline => {
@@ -122,7 +129,7 @@ fn call_nccl(comm: &Communicator, (op, place, from, to): Operands<'_>) -> nccl::
     }
 }
 
-fn call_team(
+pub fn call_team(
     team: &Team,
     stream: &Arc<CudaStream>,
     (op, place, from, to): Operands<'_>,
@@ -130,6 +137,7 @@ fn call_team(
     let Some(from) = from else {
         return Ok(team.barrier(stream)?);
     };
+    let is_eager = stream.capture_status()? == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     match op {
         Op::AllReduce => team.reduce(
             &from.symmetric()?,
@@ -148,14 +156,18 @@ fn call_team(
         // orders them against its uses on other streams.
         Op::Shift(distance) => {
             let mut written_by_peer = to.symmetric()?;
-            let _lease = nccl::BufferMut::lease_mut(&mut written_by_peer, stream)?;
+            let _lease = is_eager
+                .then(|| written_by_peer.lease_mut(stream))
+                .transpose()?;
             team.barrier(stream)?;
             to.symmetric()?
                 .put(from, team.members()[place.ahead(distance)], stream)?;
             team.barrier(stream)?;
         }
         Op::Get(distance) => {
-            let _lease = nccl::Buffer::lease(from, stream)?;
+            let _lease = is_eager
+                .then(|| nccl::Buffer::lease(from, stream))
+                .transpose()?;
             team.barrier(stream)?;
             from.symmetric()?
                 .get(to, team.members()[place.behind(distance)], stream)?;
@@ -167,7 +179,7 @@ fn call_team(
 }
 
 impl Rank<'_> {
-    fn place(&self, call: &Call) -> Option<Place> {
+    pub fn place(&self, call: &Call) -> Option<Place> {
         self.program.comms[call.comm].place(self.log.rank)
     }
 
@@ -204,7 +216,7 @@ impl Rank<'_> {
         self.buffers[call.from].lock().prepare(Access::Read, stream)
     }
 
-    fn bind(&self, call: &Call) -> Result<Bound<'_>> {
+    pub fn bind(&self, call: &Call) -> Result<Bound<'_>> {
         Ok(Bound {
             op: call.op,
             place: self.place(call).context("this rank is no member")?,

@@ -38,6 +38,7 @@ impl Rank<'_> {
 
     /// Gives up the work of the steps, on the communicators from `first` on.
     fn abort_all(&self, first: usize) {
+        *self.in_flight.lock() = None;
         self.routines.iter().for_each(|it| *it.lock() = None);
         self.parents.lock().iter().for_each(Communicator::abort);
         for handle in &self.comms[first..] {

@@ -4,6 +4,7 @@ mod buffers;
 mod calls;
 mod endings;
 mod faults;
+mod handles;
 mod setup;
 mod steps;
 
@@ -24,12 +25,14 @@ use crate::program::Program;
 use buffers::Slot;
 use calls::Handle;
 use faults::Trap;
+use handles::InFlight;
 use steps::Prepared;
 
 /// The fields are dropped in this order. No two threads ever want the same lock.
 struct Rank<'a> {
     program: &'a Program,
     log: &'a Log,
+    in_flight: Mutex<Option<InFlight>>,
     routines: Vec<Mutex<Option<Prepared>>>,
     buffers: Vec<Mutex<Slot>>,
     /// Absent where this rank is no member, or has dropped it.

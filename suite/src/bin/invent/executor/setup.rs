@@ -69,13 +69,17 @@ impl<'a> Rank<'a> {
         if let Some(world) = &world {
             load_kernels(world, program.len, &streams[0])?;
         }
-        drop(all);
+        if let Some(all) = all {
+            // The first buckets of a GPU load their kernels, which waits for all its work.
+            drop(nccl::Buckets::<u32>::new(&all, &[], nccl::Sum)?);
+        }
         context.synchronize()?;
         // The fault comes after the set-up of every rank, some of which might else never go on.
         job.barrier()?;
         Ok(Self {
             program,
             log,
+            in_flight: Mutex::default(),
             routines: program.routines.iter().map(|_| Mutex::default()).collect(),
             buffers,
             comms,

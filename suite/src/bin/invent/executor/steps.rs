@@ -4,20 +4,26 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cudarc::driver::DevicePtr;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaGraph, DevicePtr};
+use futures_lite::future::block_on;
 use nccl::{Buckets, Graph, Sum};
 
 use super::buffers::{Access, Buffer, with_type};
 use super::calls::Handle;
 use super::{Rank, setup};
 use crate::journal::{Digest, Event};
-use crate::program::{Fault, Resource, Routine, Step, Wait};
+use crate::program::{Call, Fault, Resource, Routine, Step, Wait};
 
 /// A routine that has run before.
 pub enum Prepared {
     Graph(Graph),
+    Foreign(CudaGraph),
     Buckets(Box<Buckets<u32>>),
 }
+
+// SAFETY: a graph may be used from any thread, one at a time.
+unsafe impl Send for Prepared {}
 
 impl Rank<'_> {
     pub fn step(&self, index: usize) -> Result<()> {
@@ -38,6 +44,8 @@ impl Rank<'_> {
                     comm.group(self.bind_group(&calls)?.recorder()?)?;
                 }
             }
+            Step::Start(ref call) => self.start(call)?,
+            Step::Finish(way) => self.finish(way)?,
             Step::Run(routine) => self.run_routine(routine)?,
             Step::Copy { stream, from, to } => self.copy(stream, from, to)?,
             Step::Read {
@@ -70,6 +78,13 @@ impl Rank<'_> {
         }
         match (prepared, routine) {
             (Some(Prepared::Graph(graph)), _) => graph.launch()?,
+            // A framework must itself order its replays against its other streams.
+            (Some(Prepared::Foreign(graph)), &Routine::Foreign { stream, .. }) => {
+                let own = &self.streams[stream];
+                self.streams.iter().try_for_each(|other| own.join(other))?;
+                graph.launch()?;
+                self.streams.iter().try_for_each(|other| other.join(own))?;
+            }
             (
                 Some(Prepared::Buckets(buckets)),
                 Routine::Buckets {
@@ -102,10 +117,14 @@ impl Rank<'_> {
 
     /// Gives `None` if this rank takes no part.
     fn prepare_routine(&self, routine: &Routine) -> Result<Option<Prepared>> {
+        if let Routine::Foreign { stream, calls } = routine {
+            return Ok(self.capture(*stream, calls)?.map(Prepared::Foreign));
+        }
         let Some(comm) = self.first_communicator(&routine.calls())? else {
             return Ok(None);
         };
         Ok(Some(match routine {
+            Routine::Foreign { .. } => unreachable!("it needs no communicator"),
             Routine::Graph { groups, .. } => {
                 const VALID: &str = "a graph is captured while its buffers and communicators exist";
                 Prepared::Graph(comm.capture(|capture| {
@@ -129,6 +148,15 @@ impl Rank<'_> {
                 Prepared::Buckets(Buckets::with_bucket_size(&comm, &lengths, Sum, bytes)?.into())
             }
         }))
+    }
+
+    fn capture(&self, stream: usize, calls: &[Call]) -> Result<Option<CudaGraph>> {
+        let stream = &self.streams[stream];
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let outcome = calls.iter().try_for_each(|call| self.call(call));
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = stream.end_capture(flags);
+        outcome.and_then(|()| Ok(graph?))
     }
 
     fn copy(&self, stream: usize, from: usize, to: usize) -> Result<()> {
@@ -164,6 +192,15 @@ impl Rank<'_> {
             Wait::Synchronize(comm) => match self.handle(comm, index)? {
                 Some(Handle::Nccl(comm)) => comm.synchronize()?,
                 Some(Handle::Team(team)) => team.world().synchronize(stream)?,
+                None => self.wait(index, Wait::Poll)?,
+            },
+            Wait::Await(comm) => match self.handle(comm, index)? {
+                Some(Handle::Nccl(comm)) => block_on(comm.completion()?.into_future())?,
+                Some(Handle::Team(team)) => {
+                    let work = team.world().overlap(stream, (), |_, ()| Ok(()));
+                    let waited = work.and_then(|it| block_on(it.into_future()));
+                    waited.map_err(nvshmem::Error::from)?;
+                }
                 None => self.wait(index, Wait::Poll)?,
             },
             Wait::Poll => {

@@ -1,11 +1,11 @@
 //! Buckets, through each way of filling them.
 
 use anyhow::Result;
-use nccl::{Buckets, Sum, bf16};
+use nccl::{Buckets, DataType, Dynamic, Shared, Sum, bf16, f16};
 
 use super::Fixture;
 use super::numbers::{Number, draw, periodic};
-use crate::harness::{Suite, expect_error};
+use crate::harness::{Suite, expect_error, for_types};
 
 /// Small, so that there are many buckets.
 const BUCKET_BYTES: usize = 4096;
@@ -14,6 +14,9 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     of_type::<u8>(suite, f);
     of_type::<bf16>(suite, f);
     of_type::<f32>(suite, f);
+    for_types!(accumulates(suite, f): i8, u32, i64, f16, bf16, f32, f64);
+    suite.scenario("buckets/of_mixed_types", || mixed(f));
+    suite.scenario("buckets/in_the_callers_memory", || in_place(f));
     suite.scenario("buckets/refuse_misuse", || misuse(f));
     suite.scenario("buckets/may_be_dropped_in_flight", || {
         let mut buckets = Buckets::<u32>::new(&f.comm, &[1 << 16], Sum)?;
@@ -21,6 +24,81 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
         drop(buckets);
         f.expect(&f.zeros::<u32>(1 << 16)?, &[0; 1 << 16])
     });
+}
+
+/// The tensors are packed, skipped, left to `finish`, and never used.
+fn accumulates<T: Number>(suite: &mut Suite, f: &Fixture) {
+    const LEN: usize = 70_001;
+    suite.scenario(format_args!("buckets/accumulate/{}", T::TYPE), || {
+        let times = |factor: usize| periodic(LEN, |at| T::new(factor as f64 * draw(0, at, 3)));
+        let (mut buckets, gradient) =
+            (Buckets::new(&f.comm, &[LEN; 4], Sum)?, f.upload(&times(1))?);
+        for _ in 0..2 {
+            [0, 0, 1, 1, 2]
+                .into_iter()
+                .try_for_each(|it| buckets.accumulate(it, &gradient))?;
+            expect_error(
+                buckets.unpack(0, &mut gradient.clone()),
+                "call `finish` first",
+            )?;
+            buckets.pack(0, &gradient)?;
+            buckets.skip(1)?;
+            buckets.skip(3)?;
+            buckets.finish()?;
+            for (index, factor) in [3, 2, 1, 0].into_iter().enumerate() {
+                f.expect(&buckets.tensor(index)?, &times(factor * f.size))?;
+            }
+        }
+        Ok(())
+    });
+}
+
+fn mixed(f: &Fixture) -> Result<()> {
+    use DataType::{BF16, F64, U32};
+    let mut buckets = Buckets::mixed(
+        &f.comm,
+        &[(BF16, 3), (U32, 5), (F64, 1), (BF16, 2)],
+        Sum,
+        64,
+    )?;
+    let (halves, mut sums) = (f.upload(&[bf16::ONE; 3])?, f.ones(5)?);
+    expect_error(buckets.pack(1, &Dynamic::new(&sums, DataType::F32)?), "f32")?;
+    buckets.pack(0, &Dynamic::new(&halves, BF16)?)?;
+    buckets.pack(1, &Dynamic::new(&sums, U32)?)?;
+    f.stream
+        .memcpy_htod(&[0.5], &mut buckets.tensor_as::<f64>(2)?)?;
+    buckets.pack(3, &Dynamic::new(halves.slice(1..), BF16)?)?;
+    buckets.finish()?;
+    buckets.unpack(1, &mut Dynamic::new(&mut sums, U32)?)?;
+    expect_error(buckets.tensor_as::<f16>(0), "bf16")?;
+    f.expect(&sums, &[f.total(); 5])?;
+    f.expect(&buckets.tensor_as(2)?, &[f.size as f64 / 2.0])?;
+    f.expect(&buckets.tensor_as(0)?, &[bf16::from_f32(f.size as f32); 3])?;
+    f.expect(&buckets.tensor_as(3)?, &[bf16::from_f32(f.size as f32); 2])
+}
+
+fn in_place(f: &Fixture) -> Result<()> {
+    let flat = Shared::new(f.ones(10)?);
+    expect_error(
+        Buckets::in_place(&f.comm, &flat, &[11], Sum, 16),
+        "at least 11",
+    )?;
+    let mut buckets = Buckets::in_place(&f.comm, &flat, &[3, 1, 5], Sum, 16)?;
+    buckets.ready(0)?;
+    buckets.skip(1)?;
+    buckets.ready(2)?;
+    buckets.finish()?;
+    f.expect(
+        &flat,
+        &[
+            &[f.total(); 3][..],
+            &[0],
+            &[f.total(); 5],
+            &[f.rank as u32 + 1],
+        ]
+        .concat(),
+    )?;
+    expect_error(buckets.finish(), "holds the last sum")
 }
 
 fn of_type<T: Number>(suite: &mut Suite, f: &Fixture) {

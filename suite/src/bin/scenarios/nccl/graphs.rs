@@ -1,11 +1,10 @@
 //! Capture and replay.
 
 use anyhow::Result;
-use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use nccl::{Communicator, Shared, Sum};
 
 use super::Fixture;
-use crate::harness::{Suite, expect_error, while_captured};
+use crate::harness::{Suite, expect_error};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let mut scenario = |name: &str, run: fn(&Fixture) -> Result<()>| {
@@ -15,7 +14,6 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     scenario("outlives_its_communicator_and_buffers", outlives);
     scenario("holds_the_callers_own_work", own_work);
     scenario("refuses_borrowed_buffers", refuses_slices);
-    scenario("must_be_ours", refuses_foreign_capture);
     scenario("does_not_hang_an_abort", abort);
 }
 
@@ -67,16 +65,6 @@ fn refuses_slices(f: &Fixture) -> Result<()> {
         .capture(|it| it.step(|group| group.all_reduce_in_place(&mut slice, Sum)));
     expect_error(graph, "must be reference-counted")?;
     f.expect_everyone(&f.comm)
-}
-
-fn refuses_foreign_capture(f: &Fixture) -> Result<()> {
-    let stream = f.stream.context().new_stream()?;
-    let comm = f.comm.with_stream(&stream)?;
-    let mut buffer = Shared::new(f.ones(8)?);
-    let sum = || comm.all_reduce_in_place(&mut buffer, Sum);
-    let refused = while_captured(&stream, CU_STREAM_CAPTURE_MODE_RELAXED, sum)?;
-    expect_error(refused, "use `Communicator::capture`")?;
-    f.expect(&buffer, &[f.rank as u32 + 1; 8])
 }
 
 fn abort(f: &Fixture) -> Result<()> {

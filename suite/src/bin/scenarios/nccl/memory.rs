@@ -113,8 +113,11 @@ fn put(f: &Fixture) -> Result<()> {
     expect_error(window.put(&src, usize::MAX, next), "do not fit")?;
     expect_error(window.put(&f.ones(4)?, 0, next), "in no window")?;
     expect_error(comm.signal(Signal::peer(f.size)), "there is no rank")?;
-    window.put(&src, 1, next)?;
-    comm.signal(next)?;
+    let work = comm.overlap(src, |side, src| {
+        window.on(side)?.put(&src, 1, next)?;
+        side.signal(next)
+    })?;
+    let _src = work.join(&f.stream)?;
     comm.wait_signal(previous, 2)?;
     f.expect(
         &inbox,

@@ -2,11 +2,14 @@
 
 mod arguments;
 mod buckets;
+mod captured;
 mod graphs;
 mod lifecycle;
 mod memory;
+mod mesh;
 mod moves;
 mod numbers;
+mod overlap;
 mod reductions;
 mod streams;
 
@@ -42,7 +45,10 @@ pub fn run(suite: &mut Suite) -> Result<()> {
         moves::run,
         streams::run,
         graphs::run,
+        captured::run,
+        overlap::run,
         buckets::run,
+        mesh::run,
         memory::run,
         lifecycle::run,
     ] {

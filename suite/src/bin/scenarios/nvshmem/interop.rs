@@ -2,11 +2,10 @@
 
 use anyhow::{Result, ensure};
 use nvshmem::cudarc::driver::result;
-use nvshmem::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 
 use super::Fixture;
 use super::sample::data;
-use crate::harness::{Suite, expect_equal, expect_error, while_captured};
+use crate::harness::{Suite, expect_equal};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let stream = &f.stream;
@@ -29,9 +28,6 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     suite.scenario("interop/an NCCL all-reduce", || {
         let (source, mut target) = (f.source::<u32>(37)?, f.target(37)?);
         let comm = nccl::Communicator::connect(&f.job, stream)?;
-        let greatest = || comm.all_reduce(&source, &mut target.buffer, nccl::Max);
-        let captured = while_captured(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, greatest)?;
-        expect_error(captured, "captur")?;
         comm.all_reduce(&source, &mut target.buffer, nccl::Max)?;
         comm.synchronize()?;
         let all: Vec<Vec<u32>> = (0..f.n).map(|pe| data(pe, 0..37)).collect();

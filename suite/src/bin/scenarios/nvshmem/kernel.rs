@@ -6,7 +6,7 @@ use nvshmem::{DeviceCode, Module, include_device_code};
 
 use super::Fixture;
 use super::sample::data;
-use crate::harness::{SIZES, Suite, expect_error, is_simulated, require};
+use crate::harness::{SIZES, Suite, capture, expect_error, is_simulated, require};
 
 const RING: DeviceCode = include_device_code!("ring");
 
@@ -36,6 +36,25 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
             target.expect(&(0..f.n).flat_map(|pe| data(pe, 0..len)).collect::<Vec<_>>())
         });
     }
+
+    suite.scenario("kernel/a framework's graph keeps the module", || {
+        let (ring, len) = (load(f)?.kernel("ring")?, 37usize);
+        let (target, arrived) = (f.target::<i32>(len * f.n)?, f.world.alloc::<u64>(1)?);
+        let mine = target.buffer.slice(f.me * len..(f.me + 1) * len)?;
+        mine.copy_from_host(&data(f.me, 0..len), stream)?;
+        let graph = capture(stream, || {
+            let launch = ring
+                .launch_builder(stream)
+                .buffer(&target.buffer)
+                .value(&len);
+            // SAFETY: the arguments are those of `ring`, with a block for each PE.
+            Ok(unsafe { launch.buffer(&arrived).launch_collective(&team, config(1)) }?)
+        })?;
+        drop((ring, arrived));
+        f.world.reclaim()?;
+        graph.launch()?;
+        target.expect(&(0..f.n).flat_map(|pe| data(pe, 0..len)).collect::<Vec<_>>())
+    });
 
     suite.scenario("kernel/a grid that cannot run at once is refused", || {
         let ring = load(f)?.kernel("ring")?;

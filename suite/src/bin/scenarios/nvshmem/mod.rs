@@ -2,6 +2,7 @@
 
 mod collective;
 mod fixture;
+mod framework;
 mod interop;
 mod kernel;
 mod lifecycle;
@@ -28,6 +29,7 @@ pub fn run(suite: &mut Suite) -> Result<()> {
     reduce::run(suite, &fixture);
     refusal::run(suite, &fixture);
     interop::run(suite, &fixture);
+    framework::run(suite, &fixture);
     kernel::run(suite, &fixture);
     fixture.world.finalize()?;
     lifecycle::run(suite);

@@ -1,11 +1,10 @@
 //! Bad input gives an error, writes nothing, and leaves the world usable.
 
 use anyhow::{Result, ensure};
-use nvshmem::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use nvshmem::{Compare, Error, SignalOp, Strides, Sum, Symmetric, World};
 
 use super::Fixture;
-use crate::harness::{Suite, expect_error, require, while_captured};
+use crate::harness::{Suite, capture, expect_error, require};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let (world, team, stream, n) = (&f.world, f.world.team(), &f.stream, f.n);
@@ -149,17 +148,17 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     scenario("a stream that is being captured", &|src, dst| {
         let captured = world.context().new_stream()?;
         world.barrier_all(&captured)?;
-        let refusals = while_captured(&captured, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, || {
-            [
-                dst.put(src, f.next, &captured),
-                world.barrier_all(&captured),
+        let graph = capture(&captured, || {
+            let refusals = [
+                dst.copy_from_host(&vec![1; dst.len()], &captured),
+                src.get_value(0, f.next, &captured).map(drop),
+                world.synchronize(&captured),
                 // It would have to mark the end of that barrier, and so join the capture.
                 world.barrier_all(stream),
-            ]
-        })?;
-        refusals
-            .into_iter()
-            .try_for_each(|refusal| expect_error(refusal, "cannot be captured"))
+            ];
+            (refusals.into_iter()).try_for_each(|it| expect_error(it, "cannot hold this call"))
+        });
+        graph.map(drop)
     });
 
     scenario(
