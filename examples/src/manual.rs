@@ -12,8 +12,14 @@ mod doctor {}
 #[doc = include_str!("../../docs/failures.md")]
 mod failures {}
 
+#[doc = include_str!("../../docs/frameworks.md")]
+mod frameworks {}
+
 #[doc = include_str!("../../docs/from-cudarc.md")]
 mod from_cudarc {}
+
+#[doc = include_str!("../../docs/from-pytorch.md")]
+mod from_pytorch {}
 
 #[doc = include_str!("../../docs/gdrcopy.md")]
 mod gdrcopy {}
@@ -26,6 +32,9 @@ mod installing {}
 
 #[doc = include_str!("../../docs/launching.md")]
 mod launching {}
+
+#[doc = include_str!("../../docs/mesh.md")]
+mod mesh {}
 
 #[doc = include_str!("../../docs/nccl.md")]
 mod nccl {}
