@@ -3,8 +3,11 @@
 use gpucomm_build::Kernel;
 
 fn main() -> anyhow::Result<()> {
-    Kernel::new("kernels/ring.cu").optional().compile()?;
-    Kernel::new("kernels/peer_all_reduce.cu")
-        .optional()
+    let kernel = |name| Kernel::new(format!("kernels/{name}.cu")).optional();
+    kernel("ring").compile()?;
+    kernel("peer_all_reduce").compile()?;
+    kernel("device_all_reduce")
+        .nvshmem(false)
+        .nccl(true)
         .compile()
 }

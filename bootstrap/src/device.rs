@@ -1,8 +1,10 @@
 //! The GPU of a rank.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, DriverError, sys};
+use parking_lot::Mutex;
 
 use crate::{Error, Result, process};
 
@@ -17,7 +19,7 @@ pub fn require_driver() -> Result<()> {
 /// # Safety
 ///
 /// `F` is the function's type.
-pub(crate) unsafe fn function<F: Copy>(name: &str) -> Option<F> {
+pub unsafe fn driver_function<F: Copy>(name: &str) -> Option<F> {
     // SAFETY: the caller vouches for the type, and the driver is never unloaded.
     unsafe { driver()?.get(name) }
         .ok()
@@ -33,6 +35,21 @@ fn driver() -> Option<&'static libloading::Library> {
         })
     });
     driver.as_ref()
+}
+
+/// The most ranks that were seen to use each GPU of this process.
+static SHARERS: Mutex<BTreeMap<usize, u32>> = Mutex::new(BTreeMap::new());
+
+/// Notes that this many ranks, this one included, use the GPU of `context`.
+pub fn note_gpu_sharers(context: &CudaContext, ranks: usize) {
+    let mut sharers = SHARERS.lock();
+    let most = sharers.entry(context.ordinal()).or_insert(1);
+    *most = (*most).max(ranks as u32);
+}
+
+/// How many ranks are known to use the GPU of `context`. It is at least 1.
+pub fn gpu_sharers(context: &CudaContext) -> u32 {
+    *SHARERS.lock().get(&context.ordinal()).unwrap_or(&1)
 }
 
 /// Opens the GPU for a local rank. The driver alone interprets `CUDA_VISIBLE_DEVICES`.

@@ -30,6 +30,7 @@ mod region;
 mod shared;
 #[doc(hidden)]
 pub mod stream;
+mod thread_end;
 mod watch;
 
 pub use buffer::{Buffer, BufferMut};

@@ -12,7 +12,7 @@ use cudarc::driver::sys::{
 };
 use cudarc::driver::{CudaContext, DriverError, result};
 
-use crate::Error;
+use crate::{Error, thread_end};
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
@@ -140,19 +140,27 @@ impl Event {
     #[inline]
     pub unsafe fn record(self, stream: CUstream) -> Result<(), DriverError> {
         // SAFETY: the caller vouches for both.
-        unsafe { result::event::record(self.0, stream) }
+        unsafe { result::event::record(self.0, stream) }.map(|()| note_use(stream))
     }
 
     #[inline]
     pub unsafe fn hold_back(self, stream: CUstream) -> Result<(), DriverError> {
         let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the caller vouches for both.
-        unsafe { result::stream::wait_event(stream, self.0, flags) }
+        unsafe { result::stream::wait_event(stream, self.0, flags) }.map(|()| note_use(stream))
     }
 
     pub unsafe fn is_reached(self) -> Result<bool, DriverError> {
         // SAFETY: the caller vouches for the event.
         is_ready(unsafe { result::event::query(self.0) })
+    }
+}
+
+/// All our work on a per-thread stream records an event or waits for one.
+#[inline(always)]
+fn note_use(stream: CUstream) {
+    if is_per_thread(stream) {
+        thread_end::drain_at_end(stream);
     }
 }
 

@@ -1,8 +1,9 @@
 //! What cargo tells a build script, and what the script tells cargo.
 
-use std::env;
 use std::fmt::Display;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use gpucomm_locate::{ALLOW_INCOMPATIBLE, Component, Search, Version};
@@ -87,8 +88,38 @@ pub(crate) fn warn(message: impl Display) {
         .for_each(|line| println!("cargo::warning={line}"));
 }
 
-/// Makes this package's programs find the NVSHMEM that the `link` feature links, with no
-/// `LD_LIBRARY_PATH`. Cargo lets only a package's own build script do that.
+/// Links the files of one `family` of libraries into `mirror`, adding the unversioned
+/// name that the linker wants and wheels lack. `cargo run` and `cargo test` put such a folder on the
+/// loader's path, so the plugins have to be there too.
+pub(crate) fn mirror(lib_dir: &Path, family: &str, mirror: &Path) -> Result<()> {
+    if mirror.exists() {
+        fs::remove_dir_all(mirror)?;
+    }
+    fs::create_dir_all(mirror)?;
+    for entry in fs::read_dir(lib_dir)? {
+        let file = entry?.path();
+        let Some(name) = file
+            .file_name()
+            .and_then(|name| name.to_str())
+            .filter(|name| name.contains(family))
+        else {
+            continue;
+        };
+        let unversioned = name
+            .find(".so.")
+            .map_or(name, |at| &name[..at + ".so".len()]);
+        for link in [name, unversioned].map(|name| mirror.join(name)) {
+            if !link.is_symlink() {
+                symlink(&file, &link)
+                    .with_context(|| format!("cannot create {}", link.display()))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Makes this package's programs find the NVSHMEM that the `link` feature or a static library links,
+/// with no `LD_LIBRARY_PATH`. Cargo lets only a package's own build script do that.
 ///
 /// # Errors
 ///

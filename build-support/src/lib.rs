@@ -9,6 +9,7 @@
 //! # Ok::<(), anyhow::Error>(())
 //! ```
 
+mod architecture;
 mod cargo;
 mod kernel;
 #[doc(hidden)]

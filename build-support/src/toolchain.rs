@@ -1,19 +1,15 @@
 //! What it takes to compile device code that calls NVSHMEM.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpucomm_locate::{
     ALLOW_INCOMPATIBLE, Combination, Component, Install, Search, Status, Toolkit, Version,
 };
 
-use crate::cargo;
-
-/// Replaces the architectures that a build script asks for, as in `90,100`.
-const ARCHITECTURES: &str = "GPUCOMM_CUDA_ARCHS";
+use crate::{architecture, cargo};
 
 /// nvcc, and NVSHMEM's headers and device archive.
 #[derive(Debug, Clone)]
@@ -106,15 +102,7 @@ impl DeviceToolchain {
     ///
     /// If nvcc does not run, or there are none.
     pub fn architectures(&self) -> Result<Vec<u32>> {
-        let listed = Command::new(&self.nvcc).arg("--list-gpu-code").output();
-        let listed = listed
-            .with_context(|| format!("cannot run {}", self.nvcc.display()))?
-            .stdout;
-        let listed = String::from_utf8_lossy(&listed);
-        let known: BTreeSet<u32> = listed
-            .lines()
-            .filter_map(|line| line.strip_prefix("sm_")?.parse().ok())
-            .collect();
+        let known = architecture::known_to(&self.nvcc)?;
         let built = architectures_in(&fs::read(&self.device_archive)?).unwrap_or_default();
         let common: Vec<_> = built.intersection(&known).copied().collect();
         ensure!(
@@ -125,23 +113,6 @@ impl DeviceToolchain {
         );
         Ok(common)
     }
-}
-
-/// The architectures that the user has set for all device code.
-pub(crate) fn requested_architectures() -> Result<Option<Vec<u32>>> {
-    cargo::watch_variable(ARCHITECTURES);
-    let list = env::var(ARCHITECTURES).ok().filter(|list| !list.is_empty());
-    list.as_deref().map(parse_architectures).transpose()
-}
-
-/// Takes `90`, `9.0` and `sm_90`, apart by commas, semicolons or spaces.
-pub(crate) fn parse_architectures(list: &str) -> Result<Vec<u32>> {
-    let parse = |item: &str| item.trim_start_matches("sm_").replace('.', "").parse().ok();
-    let items = list.split([',', ';', ' ']).filter(|item| !item.is_empty());
-    let parsed: Option<Vec<_>> = items.map(parse).collect();
-    parsed
-        .filter(|architectures| !architectures.is_empty())
-        .with_context(|| format!("{ARCHITECTURES}={list} is not a list such as 80,90"))
 }
 
 /// The architectures of the machine code in an archive's first fat binary. The wheels lack

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use cudarc::driver::DriverError;
 use gpucomm_buffer::DataType;
+use gpucomm_kernel::backend::Error as KernelError;
 use gpucomm_locate::Version;
 use nccl_sys::ncclResult_t;
 
@@ -161,6 +162,16 @@ pub enum Error {
         problem: String,
     },
 
+    /// Device code is missing, does not hold what was asked for, or does not suit the loaded NCCL.
+    #[error("the device code {name} cannot be used: {problem}")]
+    #[non_exhaustive]
+    DeviceCode {
+        /// The name of the code.
+        name: &'static str,
+        /// What is wrong, and the remedy.
+        problem: String,
+    },
+
     /// The communicator was aborted, revoked or finalized.
     #[error("the communicator was {how}; connect a new one to go on")]
     #[non_exhaustive]
@@ -176,6 +187,35 @@ pub enum Error {
         /// The system's message.
         reason: String,
     },
+}
+
+impl From<KernelError> for Error {
+    #[cold]
+    fn from(error: KernelError) -> Self {
+        match error {
+            KernelError::Job(error) => error.into(),
+            KernelError::Buffer(error) => error.into(),
+            KernelError::Cuda(error) => error.into(),
+            KernelError::Code(name, problem) => Self::DeviceCode { name, problem },
+            KernelError::Launch(kernel, problem) => Self::usage(kernel, problem),
+            KernelError::Library(error) => match error.downcast() {
+                Ok(own) => *own,
+                Err(other) => Self::usage("a launch", other.to_string()),
+            },
+        }
+    }
+}
+
+/// A launch may involve both libraries, so these errors must keep their kind in the other's.
+impl From<Error> for KernelError {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Job(error) => error.into(),
+            Error::Cuda(error) => error.into(),
+            error => Self::Library(Box::new(error)),
+        }
+    }
 }
 
 impl Error {

@@ -22,6 +22,7 @@
 mod buckets;
 mod comm;
 mod config;
+mod device;
 mod error;
 mod id;
 mod kernels;
@@ -36,6 +37,9 @@ pub use buckets::Buckets;
 pub use comm::{Communicator, Completion, Connecting, Work, WorkError};
 pub use config::{Config, CtaPolicy, GraphUsage, HostCft, NvlsHost};
 pub use cudarc;
+pub use device::{
+    DeviceCommunicator, DeviceProperties, DeviceRequirements, DeviceTeam, Kernel, Launch, Module,
+};
 pub use error::{Error, Result};
 pub use gpucomm_bootstrap::{Job, process};
 pub use gpucomm_buffer::{
@@ -45,6 +49,7 @@ pub use gpucomm_buffer::{
 pub use gpucomm_buffer::{F8E4M3, F8E5M2};
 #[cfg(feature = "f16")]
 pub use gpucomm_buffer::{bf16, f16};
+pub use gpucomm_kernel::{DeviceCode, include_device_code};
 pub use gpucomm_locate::Version;
 pub use id::UniqueId;
 #[doc(hidden)]

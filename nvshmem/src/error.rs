@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 
 use cudarc::driver::DriverError;
+use gpucomm_kernel::backend::Error as KernelError;
 
 /// The result of an NVSHMEM operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -318,6 +319,35 @@ impl From<gpucomm_buffer::Error> for Error {
             Capturing => Self::Capturing,
             Cuda(error) => Self::Cuda(error),
             error => Self::Buffer(error),
+        }
+    }
+}
+
+impl From<KernelError> for Error {
+    #[cold]
+    fn from(error: KernelError) -> Self {
+        match error {
+            KernelError::Job(error) => error.into(),
+            KernelError::Buffer(error) => error.into(),
+            KernelError::Cuda(error) => error.into(),
+            KernelError::Code(name, problem) => Self::DeviceCode { name, problem },
+            KernelError::Launch(kernel, problem) => Self::invalid(kernel, problem),
+            KernelError::Library(error) => match error.downcast() {
+                Ok(own) => *own,
+                Err(other) => Self::invalid("a launch", other.to_string()),
+            },
+        }
+    }
+}
+
+/// A launch may involve both libraries, so these errors must keep their kind in the other's.
+impl From<Error> for KernelError {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Job(error) => error.into(),
+            Error::Cuda(error) => error.into(),
+            error => Self::Library(Box::new(error)),
         }
     }
 }

@@ -45,8 +45,9 @@ pub use gpucomm_buffer::{Buffer, BufferMut, Element, Lend, Lent, Shared};
 pub use gpucomm_buffer::{F8E4M3, F8E5M2};
 #[cfg(feature = "f16")]
 pub use gpucomm_buffer::{bf16, f16};
+pub use gpucomm_kernel::{DeviceCode, include_device_code};
 pub use gpucomm_locate::Version;
-pub use kernel::{DeviceCode, Kernel, Launch, Module};
+pub use kernel::{Kernel, Launch, Module};
 pub use memory::{Registration, Symmetric};
 pub use options::{Bootstrap, Options, Transport};
 pub use rma::{Compare, Signal, SignalOp, Strides, Waitable};

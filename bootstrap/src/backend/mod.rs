@@ -1,6 +1,7 @@
 //! What the `nccl` and `nvshmem` crates build on. Not part of the stable interface.
 
 mod channel;
+mod drain;
 mod exchange;
 mod gpu_channel;
 mod issuer;
@@ -21,11 +22,11 @@ pub use work::{Work, WorkError, overlap};
 
 use crate::{Error, Result, environment::Environment, launch, process};
 pub use crate::{
-    device::require_driver,
+    device::{driver_function, gpu_sharers, note_gpu_sharers, require_driver},
     fingerprint::fingerprint,
     gpu::{
-        Captured, ForeignGraph, GpuUser, TrackedStream, ends_of_all_work, is_fault,
-        let_go_of_graphs, let_go_of_graphs_until, unseen,
+        Captured, ForeignGraph, GpuUser, TrackedStream, is_fault, let_go_of_graphs,
+        let_go_of_graphs_until, unseen,
     },
     operation::{Direction, Memory, Operation},
     process::{Ending, extend_environment, forked, tell_user},

@@ -16,7 +16,7 @@ type WaitValue = unsafe extern "C" fn(CUstream, CUdeviceptr, u32, c_uint) -> CUr
 /// Drivers have it from CUDA 11.7 on, and cudarc only if it is built for one of those.
 static WAIT_VALUE: LazyLock<Option<WaitValue>> =
     // SAFETY: that is the function's type.
-    LazyLock::new(|| unsafe { crate::device::function("cuStreamWaitValue32_v2") });
+    LazyLock::new(|| unsafe { crate::device::driver_function("cuStreamWaitValue32_v2") });
 
 /// Gives `gate` a counter that the streams of `context` can wait for, unless it has one.
 pub(crate) fn pin_counter(gate: &Gate, context: &CudaContext) -> Result<(), DriverError> {

@@ -38,7 +38,7 @@ type GetCaptureInfo = unsafe extern "C" fn(
 
 static GET_CAPTURE_INFO: LazyLock<Option<GetCaptureInfo>> =
     // SAFETY: that is the function's type.
-    LazyLock::new(|| unsafe { crate::device::function("cuStreamGetCaptureInfo_v2") });
+    LazyLock::new(|| unsafe { crate::device::driver_function("cuStreamGetCaptureInfo_v2") });
 
 /// How long CUDA may take to report the end of a graph. It was seen to take 40 µs.
 const PATIENCE: Duration = Duration::from_millis(250);

@@ -17,8 +17,10 @@ mod user;
 pub(crate) use gate::{hold_back, pin_counter};
 pub(crate) use graph::let_go_of_all_graphs;
 pub use graph::{Captured, ForeignGraph, let_go_of_graphs, let_go_of_graphs_until};
-pub(crate) use monitor::{attach, detach, held_failure, is_any_held, tell, tell_all};
-pub use monitor::{ends_of_all_work, is_fault};
+pub use monitor::is_fault;
+pub(crate) use monitor::{
+    attach, detach, ends_of_all_work, held_failure, is_any_held, tell, tell_all,
+};
 pub use streams::TrackedStream;
 pub use told::unseen;
 pub use user::GpuUser;

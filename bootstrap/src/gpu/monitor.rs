@@ -133,7 +133,7 @@ pub(crate) fn detach(user: &GpuUser) {
 }
 
 /// The ends of all that communicators and worlds have launched in `context`.
-pub fn ends_of_all_work(context: &CudaContext) -> Vec<Arc<Marker>> {
+pub(crate) fn ends_of_all_work(context: &CudaContext) -> Vec<Arc<Marker>> {
     let users: Vec<_> = SHARED
         .lock()
         .users

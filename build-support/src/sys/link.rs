@@ -1,20 +1,18 @@
 //! The `link` feature of `nvshmem-sys`.
 
 use std::env;
-use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::toolchain::requested_architectures;
+use crate::architecture::{self, Architecture};
 use crate::{DeviceToolchain, cargo};
 
 /// Compiles and device-links `shim`, and links what it needs.
 pub(super) fn link(toolchain: &DeviceToolchain, shim: &Path) -> Result<()> {
     cargo::watch_file(shim);
     let libraries = cargo::out_dir()?.join("lib");
-    mirror(toolchain.nvshmem.lib_dir(), &libraries)?;
+    cargo::mirror(toolchain.nvshmem.lib_dir(), "nvshmem", &libraries)?;
 
     let mut build = cc::Build::new();
     build
@@ -37,12 +35,17 @@ pub(super) fn link(toolchain: &DeviceToolchain, shim: &Path) -> Result<()> {
         )
     })?;
     build.flag(format!("-L{}", runtime.display()));
-    let architectures = match requested_architectures()? {
+    let architectures = match architecture::requested()? {
         Some(architectures) => architectures,
-        None => toolchain.architectures()?,
+        None => Vec::from_iter(
+            toolchain
+                .architectures()?
+                .into_iter()
+                .map(Architecture::from),
+        ),
     };
     for arch in architectures {
-        build.flag(format!("-gencode=arch=compute_{arch},code=sm_{arch}"));
+        build.flag(arch.flag());
     }
     build
         .try_compile("gpucomm_nvshmem_shim")
@@ -68,36 +71,6 @@ pub(super) fn link(toolchain: &DeviceToolchain, shim: &Path) -> Result<()> {
         );
         println!("cargo::rustc-link-lib=cuda");
         println!("cargo::rustc-link-lib=nvidia-ml");
-    }
-    Ok(())
-}
-
-/// Links NVSHMEM's files into `mirror`, adding the unversioned name that the linker wants and
-/// wheels lack. `cargo run` and `cargo test` put such a folder on the loader's path, so the plugins
-/// have to be there too.
-fn mirror(lib_dir: &Path, mirror: &Path) -> Result<()> {
-    if mirror.exists() {
-        fs::remove_dir_all(mirror)?;
-    }
-    fs::create_dir_all(mirror)?;
-    for entry in fs::read_dir(lib_dir)? {
-        let file = entry?.path();
-        let Some(name) = file
-            .file_name()
-            .and_then(|name| name.to_str())
-            .filter(|name| name.contains("nvshmem"))
-        else {
-            continue;
-        };
-        let unversioned = name
-            .find(".so.")
-            .map_or(name, |at| &name[..at + ".so".len()]);
-        for link in [name, unversioned].map(|name| mirror.join(name)) {
-            if !link.is_symlink() {
-                symlink(&file, &link)
-                    .with_context(|| format!("cannot create {}", link.display()))?;
-            }
-        }
     }
     Ok(())
 }

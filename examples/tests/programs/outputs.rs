@@ -34,6 +34,19 @@ fn they_pass_at_any_number_of_ranks_and_leak_nothing() {
 }
 
 #[test]
+fn those_with_kernels_say_that_they_cannot_run() {
+    for example in ["device_all_reduce", "ring"] {
+        let run = simulate("-n 2", example);
+        let reasons = ["The simulator runs no kernels", "it was not compiled"];
+        assert!(reasons.iter().any(|it| run.stderr.contains(it)), "{run:?}");
+        assert!(
+            run.code == Some(1) && !run.stdout.contains("PASSED"),
+            "{run:?}"
+        );
+    }
+}
+
+#[test]
 fn the_mesh_fits_any_even_number_of_ranks() {
     for ranks in [2, 4, 6, 8] {
         simulate(&format!("-n {ranks}"), "GPUCOMM_SIM_LEAKS=1 mesh").printed(&["PASSED"]);

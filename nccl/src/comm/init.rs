@@ -108,6 +108,8 @@ pub(super) fn exchange_ids(
             return Err(Error::SharedGpu { first, second });
         }
     }
+    let is_here = |(_, (uuid, ..), _): &&(_, (_, _, _), _)| *uuid == all[rank].1.0;
+    backend::note_gpu_sharers(context, all.iter().filter(is_here).count());
     let ids = all.iter().filter_map(|(id, ..)| id.as_deref());
     ids.map(UniqueId::from_bytes).collect()
 }

@@ -51,6 +51,12 @@ impl Core {
             .map_or(0, |lock| Arc::as_ptr(lock).addr())
     }
 
+    /// Its place in the order in which all threads lock communicators.
+    #[inline]
+    pub(crate) fn lock_key(&self) -> (usize, usize) {
+        (self.family_key(), std::ptr::from_ref(self).addr())
+    }
+
     /// Whether a call would have to wait for another thread's.
     pub(crate) fn is_busy(&self) -> bool {
         self.raw.state.is_locked()
@@ -73,7 +79,11 @@ impl Core {
     }
 
     #[inline(always)]
-    fn locked_alone<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn locked_alone<T>(
+        &self,
+        name: &'static str,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let state = self.lock(&self.raw.state, name)?;
         self.channel.gpu().note_caller();
         let _stuck = self.channel.launching();
@@ -129,7 +139,7 @@ impl Core {
 pub(crate) fn in_lock_order<'a>(
     cores: impl Iterator<Item = &'a Core> + Clone,
 ) -> impl Iterator<Item = &'a Core> {
-    let key = |core: &&Core| (core.family_key(), std::ptr::from_ref(*core).addr());
+    let key = |core: &&Core| core.lock_key();
     let first = cores.clone().min_by_key(key);
     std::iter::successors(first, move |last| {
         cores

@@ -33,6 +33,6 @@ pub use connecting::Connecting;
 pub(crate) use locks::{in_lock_order, locked_all};
 pub use overlap::{Work, WorkError};
 pub(crate) use raw_comm::{RawComm, State, Stop};
-pub(crate) use registered::{Entry, Registered};
+pub(crate) use registered::{Entry, RawDevice, Registered};
 use streams::OpStream;
 pub(crate) use thread::Background;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nccl_sys::{Library, ncclComm_t, ncclResult_t};
 use parking_lot::{Condvar, Mutex};
 
-use super::registered::Registered;
+use super::registered::{RawDevice, Registered};
 use crate::library::{Status, check, status_of};
 use crate::{Error, Result};
 
@@ -56,6 +56,8 @@ pub(crate) struct RawComm {
     pub(crate) graphs: AtomicUsize,
     /// The memory that NCCL knows of, in the order of registration.
     pub(crate) registered: Mutex<Vec<Registered>>,
+    /// Its device communicators in their order. One that only this list has is retired.
+    pub(crate) devices: Mutex<Vec<Arc<RawDevice>>>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time, and `state` sees to that.
@@ -84,6 +86,7 @@ impl RawComm {
             is_nonblocking: AtomicBool::new(false),
             graphs: AtomicUsize::new(0),
             registered: Mutex::new(Vec::new()),
+            devices: Mutex::new(Vec::new()),
         })
     }
 

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use gpucomm_buffer::Region;
-use nccl_sys::ncclWindow_t;
+use nccl_sys::{ncclComm_t, ncclResult_t, ncclWindow_t};
 use parking_lot::Mutex;
 
 /// How many entries, of all communicators, hold each allocation.
@@ -31,6 +31,12 @@ pub(crate) enum Entry {
 unsafe impl Send for Entry {}
 // SAFETY: as above.
 unsafe impl Sync for Entry {}
+
+/// An `ncclDevComm`, whose size depends on the release. It has a window inside, so it goes as those do.
+pub(crate) struct RawDevice {
+    pub(crate) words: Box<[u128]>,
+    pub(crate) destroy: unsafe extern "C" fn(ncclComm_t, *const c_void) -> ncclResult_t,
+}
 
 impl Registered {
     pub(crate) fn new(entry: Entry, region: Region, user: &Arc<()>) -> Self {

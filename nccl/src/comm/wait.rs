@@ -80,7 +80,10 @@ impl Core {
         if !self.raw.is_owned {
             return false;
         }
-        if self.raw.graphs.load(Ordering::Acquire) > 0 {
+        // Freeing it would unmap the windows under a kernel of the program's, which no revoke ends.
+        let may_run_kernel =
+            || self.has_kernels.load(Ordering::Relaxed) && !self.channel.gpu().is_idle();
+        if self.raw.graphs.load(Ordering::Acquire) > 0 || may_run_kernel() {
             extent = Stop::Operations;
         }
         // Unfinished operations would leave wrong data, of which the peers must be told first.

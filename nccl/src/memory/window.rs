@@ -47,15 +47,16 @@ impl WindowOptions {
 /// A buffer of the same length on every rank, which peers may address.
 ///
 /// Dropping it never communicates. NCCL lays windows out alike on all ranks, so they must go in
-/// step: the next [`Communicator::window`] or [`Window::deregister`] releases those that every
-/// rank has dropped, and the communicator's end releases all.
+/// step: the next [`Communicator::window`], [`Communicator::device_communicator`] or
+/// [`Window::deregister`] releases those that every rank has dropped. The communicator's end releases all.
 #[must_use = "the window is retired when this is dropped"]
 pub struct Window<T> {
-    entry: Entry,
-    region: Region,
+    /// The address of the `ncclWindow_t`, which lies on the GPU.
+    pub(crate) window: usize,
+    pub(crate) region: Region,
     options: WindowOptions,
     user: Arc<()>,
-    comm: Communicator,
+    pub(crate) comm: Communicator,
     element: PhantomData<T>,
 }
 
@@ -121,13 +122,13 @@ impl Communicator {
             unsafe { register(raw, ptr, bytes, out, options.0 as _) }
         })?;
         let (out, region) = std::mem::ManuallyDrop::into_inner(pending);
-        let (entry, user) = (Entry::Window(out.into_inner()), Arc::new(()));
-        let mut registered = Registered::new(entry, region.clone(), &user);
+        let (window, user) = (out.into_inner(), Arc::new(()));
+        let mut registered = Registered::new(Entry::Window(window), region.clone(), &user);
         registered.is_symmetric = options.is_symmetric();
         core.raw.registered.lock().push(registered);
         core.has_registered.store(true, Ordering::Relaxed);
         Ok(Window {
-            entry,
+            window: window.expose_provenance(),
             region,
             options,
             user,
@@ -136,14 +137,20 @@ impl Communicator {
         })
     }
 
-    /// Deregisters the windows that every rank has retired, and returns every rank's `values`. The
-    /// caller holds the lock on windows.
-    fn release_windows<const N: usize>(&self, values: &[u64; N]) -> Result<Vec<[u64; N]>> {
+    /// Releases the windows and device communicators that every rank has retired, and returns every
+    /// rank's `values`. The caller holds the lock on windows.
+    pub(crate) fn release_windows<const N: usize>(
+        &self,
+        values: &[u64; N],
+    ) -> Result<Vec<[u64; N]>> {
         let (core, raw_comm) = (&self.core, &self.core.raw);
         let deregister = raw_comm.library.ncclCommWindowDeregister()?;
-        core.drain("window")?;
-        let is_free =
-            |it: &Registered| it.is_retired() && raw_comm.graphs.load(Ordering::Acquire) == 0;
+        let has_no_graph = || raw_comm.graphs.load(Ordering::Acquire) == 0;
+        let is_free = |it: &Registered| it.is_retired() && has_no_graph();
+        let devices = Vec::from_iter(raw_comm.devices.lock().iter().map(|device| {
+            let is_free = Arc::strong_count(device) == 1 && has_no_graph();
+            (device.clone(), is_free)
+        }));
         let windows: Vec<(ncclWindow_t, usize, bool)> = raw_comm
             .registered
             .lock()
@@ -157,7 +164,10 @@ impl Communicator {
             .iter()
             .copied()
             .chain(windows.iter().map(|w| w.2.into()))
+            .chain(devices.iter().map(|device| device.1.into()))
             .collect();
+        // Only now, since another thread may launch on one until it is retired.
+        core.drain("window")?;
 
         // Through NCCL, since a communicator made from ids has no other way to agree.
         let mut all = self.stream().alloc_zeros::<u64>(mine.len() * self.size())?;
@@ -165,8 +175,18 @@ impl Communicator {
         self.synchronize()?;
         let all = self.stream().clone_dtoh(&all)?;
 
+        let is_due = |at: usize| all.chunks(mine.len()).all(|theirs| theirs[N + at] == 1);
+        for (at, (device, _)) in (windows.len()..).zip(&devices) {
+            if is_due(at) {
+                core.call_together("ncclDevCommDestroy", &[State::Active], |raw| {
+                    // SAFETY: `raw` is locked, and every rank has finished with what it made.
+                    unsafe { (device.destroy)(raw, device.words.as_ptr().cast()) }
+                })?;
+                (raw_comm.devices.lock()).retain(|other| !Arc::ptr_eq(other, device));
+            }
+        }
         for (at, &(window, key, _)) in windows.iter().enumerate() {
-            if all.chunks(mine.len()).all(|theirs| theirs[N + at] == 1) {
+            if is_due(at) {
                 core.call_together("ncclCommWindowDeregister", &[State::Active], |raw| {
                     // SAFETY: `raw` is locked, and every rank has finished with the window.
                     unsafe { deregister(raw, window) }
@@ -324,9 +344,12 @@ impl<T: Element> Window<T> {
         comm.release_windows(&[0]).map(drop)
     }
 
-    fn raw(&self, name: &'static str) -> Result<ncclWindow_t> {
-        match self.entry {
-            Entry::Window(window) if !window.is_null() && self.options.is_symmetric() => Ok(window),
+    #[inline]
+    pub(crate) fn raw(&self, name: &'static str) -> Result<ncclWindow_t> {
+        match self.window {
+            window @ 1.. if self.options.is_symmetric() => {
+                Ok(std::ptr::with_exposed_provenance_mut(window))
+            }
             _ => {
                 let problem = "the window is not symmetric; use `WindowOptions::symmetric`, on \
                                GPUs and a network that support it";

@@ -1,27 +1,10 @@
-//! Waiting until the GPU has finished with NVSHMEM's memory.
+//! Waiting until the other GPUs of this process have finished with NVSHMEM's memory.
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
-use gpucomm_bootstrap::backend::{Channel, ends_of_all_work};
+use gpucomm_bootstrap::backend::Channel;
 use gpucomm_buffer::stream::bind;
 
-use crate::{Error, Result};
-
-const WHAT: &str = "waiting for the GPU's queued work";
-
-/// Waits for all work in `context`, whoever enqueued it, and leaves that context current.
-pub(crate) fn drain(context: &CudaContext, channel: &Channel) -> Result<()> {
-    // Only this work can wait for peers, and a wait for it can end with an error.
-    for end in ends_of_all_work(context) {
-        channel.wait(WHAT, None, || {
-            Ok::<_, Error>(end.is_reached()?.then_some(()))
-        })?;
-    }
-    let guard = channel.uninterruptible(WHAT);
-    bind(context)?;
-    result::ctx::synchronize()?;
-    drop(guard);
-    Ok(channel.check_own()?)
-}
+use crate::Result;
 
 /// Waits for the other GPUs that this process uses. cudarc enqueues a copy to one of them there, and
 /// does not tell the source.

@@ -12,9 +12,8 @@ use gpucomm_buffer::stream::bind;
 use nvshmem_sys::Library;
 use parking_lot::Mutex;
 
-use super::drain::drain;
 use super::release::Releases;
-use super::{Runtime, claim};
+use super::{Runtime, claim, libraries};
 use crate::{Error, Result};
 
 static PUT_OFF: Mutex<Option<PutOff>> = Mutex::new(None);
@@ -37,7 +36,7 @@ struct PutOff {
 impl Shutdown {
     /// Waits until every PE has come as far, with its GPU drained.
     fn arrive(&self) -> Result<()> {
-        drain(&self.context, &self.channel)?;
+        self.channel.drain_gpu::<Error>(&self.context)?;
         self.channel.exchange("finalize", &())?;
         Ok(())
     }
@@ -56,6 +55,7 @@ impl Shutdown {
         // SAFETY: no handle is left, so no other thread calls the library, and the GPU is idle.
         unsafe {
             releases.run(self.library, &Mutex::default());
+            libraries::finalize_all();
             self.library.finalize()?();
         }
         claim::release();

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use gpucomm_bootstrap::Job;
-use gpucomm_bootstrap::backend::Channel;
+use gpucomm_bootstrap::backend::{Channel, note_gpu_sharers};
 use nvshmem_sys::{Library, nvshmemx_init_attr_t, nvshmemx_uniqueid_t};
 use parking_lot::Mutex;
 
@@ -16,7 +16,7 @@ use super::heap::{Capacity, Heap, MIN_ALIGN};
 use super::scratch::Scratch;
 use super::settings::{HEAP_SIZE, Limits, MAX_MEMORY};
 use super::slots::TEAM_SLOTS;
-use super::{Runtime, TeamState, finalize, team_state};
+use super::{Runtime, TeamState, finalize, libraries, team_state};
 use crate::error::check;
 use crate::ffi::pointer;
 use crate::{Bootstrap, Error, Options, Result};
@@ -87,6 +87,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
         },
     )?;
     let gpu_sharers = all.iter().filter(|(_, theirs, _)| *theirs == gpu).count() as u64;
+    note_gpu_sharers(&context, gpu_sharers as usize);
     let (.., id) = all[0];
 
     // NVSHMEM opens NCCL by name, which gives it the copy that is open already.
@@ -101,11 +102,13 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
     let id = (bootstrap == Bootstrap::UniqueId).then_some(id);
     let status = {
         let _guard = channel.uninterruptible("nvshmemx_hostlib_init_attr");
-        start(library, job, id)
+        // SAFETY: NVSHMEM has just started in the current context, and the claim keeps threads out.
+        start(library, job, id).and_then(|status| Ok((status, unsafe { libraries::init_all() }?)))
     };
     let outcome = status.as_ref().map(drop).map_err(Error::clone);
     let started = exchange(&channel, "init status", outcome).and_then(|_| {
-        let is_limited = status? == STATUS_LIMITED_MPG;
+        let (status, has_libraries) = status?;
+        let is_limited = status == STATUS_LIMITED_MPG;
         let scratch = allocate_scratch(library, &channel)?;
         let mut heap = Heap::new(capacity, scratch);
         heap.insert(scratch, MIN_ALIGN);
@@ -113,6 +116,12 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
         // SAFETY: the library is running, the claim keeps other threads out of it, `scratch` lies
         // in its heap, and each PE exists.
         let is_mapped = |&pe: &usize| !unsafe { peer(pointer(scratch), pe as c_int) }.is_null();
+        let predefined = predefined_teams(library, job, &channel, scratch, is_limited)?;
+        if has_libraries {
+            // Their launchers enqueue kernels that we do not see.
+            channel.gpu().expect_uncounted_work();
+            predefined[0].channel.expect_signals();
+        }
         Ok(Runtime {
             library,
             calls: Mutex::default(),
@@ -124,7 +133,7 @@ pub(crate) fn init(job: &Job, options: &Options) -> Result<Runtime> {
             gpu_sharers,
             limits,
             is_mapped: ranks.iter().map(is_mapped).collect(),
-            predefined: predefined_teams(library, job, &channel, scratch, is_limited)?,
+            predefined,
             channel: channel.clone(),
             split_teams: Mutex::default(),
             duplicates: Mutex::default(),

@@ -7,6 +7,7 @@ mod drain;
 mod finalize;
 mod heap;
 mod init;
+mod libraries;
 mod overlap;
 mod plugin;
 mod registry;

@@ -10,7 +10,7 @@ use gpucomm_buffer::stream::bind;
 use nvshmem_sys::Library;
 use parking_lot::Mutex;
 
-use super::drain::{drain, drain_other_gpus};
+use super::drain::drain_other_gpus;
 use super::heap::Heap;
 use super::registry::Registry;
 use super::release::Releases;
@@ -128,7 +128,7 @@ impl Runtime {
         let due = self.take_releases();
         if let Err(error) = self
             .quiet_unfinished()
-            .and_then(|()| drain(&self.context, channel))
+            .and_then(|()| channel.drain_gpu(&self.context))
         {
             self.releases.lock().append(due);
             return Err(error);

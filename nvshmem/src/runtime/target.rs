@@ -35,7 +35,7 @@ impl Runtime {
     }
 
     #[cold]
-    fn enter_graph(self: &Arc<Self>, target: Target<'_>) -> Result<()> {
+    pub fn enter_graph(self: &Arc<Self>, target: Target<'_>) -> Result<()> {
         // A captured quiet or barrier would wait for them, which spoils the capture. NVSHMEM then exits.
         if self.calls.lock().unfinished.is_some() {
             let problem = "non-blocking transfers are in flight; call `quiet` before it begins";
@@ -55,15 +55,21 @@ impl Runtime {
     #[inline]
     fn target<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Result<Target<'a>> {
         self.bind()?;
-        if stream.context().cu_ctx() != self.context.cu_ctx() {
-            let (stream, world) = (stream.context().ordinal(), self.context.ordinal());
-            return Err(Error::WrongDevice { stream, world });
-        }
+        self.check_stream(stream)?;
         Ok(Target {
             runtime: self,
             stream,
             capture: graph_of(stream)?.as_ref().map(ForeignGraph::id),
         })
+    }
+
+    #[inline]
+    pub fn check_stream(&self, stream: &CudaStream) -> Result<()> {
+        if stream.context().cu_ctx() != self.context.cu_ctx() {
+            let (stream, world) = (stream.context().ordinal(), self.context.ordinal());
+            return Err(Error::WrongDevice { stream, world });
+        }
+        Ok(())
     }
 }
 
@@ -72,14 +78,6 @@ impl<'a> Target<'a> {
     #[inline]
     pub fn raw(self) -> cudaStream_t {
         raw(self.stream)
-    }
-
-    /// Makes the checks again, after the program's own code has run.
-    pub fn confirm(self) -> Result<()> {
-        match self.runtime.target(self.stream)?.capture == self.capture {
-            true => Ok(()),
-            false => Err(Error::Capturing),
-        }
     }
 
     /// If the operation is captured, has the graph keep `thing`.

@@ -9,11 +9,17 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
-use nccl::{Communicator, Job};
+use nccl::{Communicator, DeviceRequirements, Job, WindowOptions};
 use nvshmem::cudarc::driver::{LaunchConfig, result};
 use nvshmem::{Compare, Module, SignalOp, World, include_device_code};
 
 const LEN: usize = 1024;
+
+const ONE_BLOCK: LaunchConfig = LaunchConfig {
+    grid_dim: (1, 1, 1),
+    block_dim: (256, 1, 1),
+    shared_mem_bytes: 0,
+};
 
 /// Makes the last rank misbehave, to show how a job fails.
 #[derive(Parser)]
@@ -47,6 +53,8 @@ enum Wait {
     Nvshmem,
     /// A wait for an NVSHMEM signal. It suits the cases in which the rank goes.
     Signal,
+    /// A kernel that uses NCCL's device API. It suits the same cases, and needs a real GPU.
+    Kernel,
 }
 
 fn main() -> Result<ExitCode> {
@@ -61,6 +69,7 @@ fn main() -> Result<ExitCode> {
         Wait::Nvshmem => with_nvshmem(&job, fault),
         _ if case == Case::AllocSize => with_nvshmem(&job, fault),
         Wait::Nccl => with_nccl(&job, fault),
+        Wait::Kernel => with_kernel(&job, fault),
         Wait::Signal => with_signal(&job, fault),
     };
     let role = if fault.is_some() { "faulty" } else { "healthy" };
@@ -128,6 +137,28 @@ fn with_nccl(job: &Job, fault: Option<Case>) -> Result<()> {
     Ok(comm.synchronize()?)
 }
 
+fn with_kernel(job: &Job, fault: Option<Case>) -> Result<()> {
+    let stream = job.device()?.new_stream()?;
+    let comm = Communicator::connect(job, &stream)?;
+    let module = nccl::Module::load(&comm, include_device_code!("device_all_reduce"))?;
+    let kernel = module.kernel("all_reduce<float>")?;
+    let device = comm.device_communicator(&module, &DeviceRequirements::new().lsa_barriers(1))?;
+    let window = comm.window(&mut comm.alloc::<f32>(LEN)?, WindowOptions::symmetric())?;
+    let sum = || {
+        let launch = kernel
+            .launch_builder(&stream)
+            .handle(&device)
+            .handle(&window);
+        // SAFETY: the arguments are those of the kernel, with a barrier for its block.
+        unsafe { launch.value(&LEN).launch_collective(&comm, ONE_BLOCK) }?;
+        comm.synchronize()
+    };
+    // A launch that repeats is not held back for comparing, so it really waits on the GPU.
+    (0..3).try_for_each(|_| sum())?;
+    misbehave(job, fault)?;
+    Ok(sum()?)
+}
+
 fn with_nvshmem(job: &Job, fault: Option<Case>) -> Result<()> {
     let stream = job.device()?.new_stream()?;
     let world = World::init(job)?;
@@ -161,14 +192,9 @@ fn with_signal(job: &Job, fault: Option<Case>) -> Result<()> {
     if world.is_limited() {
         let ring = Module::load(&world, include_device_code!("ring"))?.kernel("ring")?;
         let launch = ring.launch_builder(&stream).buffer(&blocks).value(&LEN);
-        let config = LaunchConfig {
-            grid_dim: (1, 1, 1),
-            block_dim: (256, 1, 1),
-            shared_mem_bytes: 0,
-        };
         misbehave(job, fault)?;
         // SAFETY: the arguments are those of `ring`, and `blocks` holds `LEN` elements for each PE.
-        unsafe { launch.buffer(&arrived).launch(config) }?;
+        unsafe { launch.buffer(&arrived).launch(ONE_BLOCK) }?;
         return Ok(world.synchronize(&stream)?);
     }
     let signal = arrived.signal(0)?;

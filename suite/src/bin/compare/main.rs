@@ -5,6 +5,7 @@
 mod baseline;
 mod checking;
 mod init;
+mod launch;
 mod overlap;
 mod timing;
 mod works;
@@ -29,6 +30,8 @@ enum Part {
     Checking,
     /// Handles with a peer that is late, and futures, on two ranks.
     Overlap,
+    /// The host's cost of launching a kernel, on two ranks.
+    Launch { library: PathBuf },
     /// The time from the start of a process to its first result.
     Init { program: PathBuf },
     /// What `init` starts for gpucomm's turn.
@@ -52,6 +55,7 @@ fn main() -> anyhow::Result<()> {
         Part::Pair { library, torch } => works::Comparison::new(&library, torch.as_deref())?.pair(),
         Part::Checking => checking::compare(),
         Part::Overlap => overlap::compare(),
+        Part::Launch { library } => launch::compare(&library),
         Part::Init { program } => init::compare(&program),
         Part::FirstResult {
             rank,

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaGraph, CudaStream};
+use cudarc::driver::{CudaGraph, CudaStream, LaunchConfig};
 use gpucomm_bootstrap::Job;
+use nccl::DeviceCode;
 
 /// The lengths that every data-moving operation is tried with: none, one, odd and large.
 pub const SIZES: [usize; 4] = [0, 1, 37, 70_001];
@@ -37,6 +38,24 @@ pub fn on_all_ranks(job: &Job, is_true: bool) -> Result<bool> {
 pub fn each_size(check: impl Fn(usize) -> Result<()>) -> Result<()> {
     let check = |len| check(len).with_context(|| format!("length {len}"));
     SIZES.into_iter().try_for_each(check)
+}
+
+/// Skips the scenario unless `code` can run.
+pub fn require_kernels(code: DeviceCode) -> Result<()> {
+    require(!is_simulated(), "the simulator runs no kernels")?;
+    require(
+        !code.is_empty(),
+        "this program was built without that device code",
+    )
+}
+
+/// A launch of `blocks` blocks in a row.
+pub fn grid(blocks: u32, threads: u32) -> LaunchConfig {
+    LaunchConfig {
+        grid_dim: (blocks, 1, 1),
+        block_dim: (threads, 1, 1),
+        shared_mem_bytes: 0,
+    }
 }
 
 /// Captures `calls` from `stream` as a framework would, in the strictest mode that a thread can choose.

@@ -3,7 +3,9 @@
 mod arguments;
 mod buckets;
 mod captured;
+mod device;
 mod graphs;
+mod launches;
 mod lifecycle;
 mod memory;
 mod mesh;
@@ -50,6 +52,8 @@ pub fn run(suite: &mut Suite) -> Result<()> {
         buckets::run,
         mesh::run,
         memory::run,
+        launches::run,
+        device::run,
         lifecycle::run,
     ] {
         section(suite, &f);

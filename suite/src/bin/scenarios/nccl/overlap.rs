@@ -202,30 +202,21 @@ fn side_stream(f: &Fixture) -> Result<()> {
     Ok(())
 }
 
-/// Runs each step on a thread of its own. CUDA makes a thread that ends wait for the GPU, so they all
-/// live as long as this does.
-#[derive(Default)]
-struct Elsewhere(Vec<mpsc::Sender<()>>);
-
-impl Elsewhere {
-    fn run<T: Send + 'static>(
-        &mut self,
-        step: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let ((give, result), (keep, kept)) = (mpsc::channel(), mpsc::channel());
-        self.0.push(keep);
-        thread::spawn(move || give.send(step()).is_ok() && kept.recv().is_ok());
-        result.recv()?
-    }
+/// Runs `step` on a new thread, which ends while the caller goes on.
+fn elsewhere<T: Send + 'static>(step: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (give, result) = mpsc::channel();
+    thread::spawn(move || give.send(step()).is_ok());
+    result.recv()?
 }
 
-/// Each thread leaves its work in flight, and the next goes on from there.
 fn per_thread(f: &Fixture) -> Result<()> {
+    let comm = on_per_thread_stream(f, &Config::new())?;
+    (0..10).try_for_each(|_| pass_between_threads(f, comm.clone()))
+}
+
+/// Each thread ends with its work in flight, and the next goes on from there.
+fn pass_between_threads(f: &Fixture, comm: Communicator) -> Result<()> {
     type State = (Communicator, Buckets<u32>, CudaSlice<u32>);
-    let (comm, mut elsewhere) = (
-        on_per_thread_stream(f, &Config::new())?,
-        Elsewhere::default(),
-    );
     let buckets = Buckets::new(&comm, &[LEN, 1], Sum)?;
     let mut values = comm.stream().clone_htod(&[f.rank as u32 + 1; LEN])?;
     comm.all_reduce_in_place(&mut values, Sum)?;
@@ -237,13 +228,13 @@ fn per_thread(f: &Fixture) -> Result<()> {
     ];
     let mut state = (comm.clone(), buckets, values);
     for step in steps {
-        state = elsewhere.run(move || Ok(step(&mut state).map(|()| state)?))?;
+        state = elsewhere(move || Ok(step(&mut state).map(|()| state)?))?;
     }
     let (moved, _buckets, values) = state;
-    let work = elsewhere.run(move || sum(&moved, values))?;
+    let work = elsewhere(move || sum(&moved, values))?;
     let mut values = work.join(comm.stream())?;
     comm.all_reduce_in_place(&mut values, Sum)?;
-    let got = elsewhere.run(move || {
+    let got = elsewhere(move || {
         comm.synchronize()?;
         Ok(comm.stream().clone_dtoh(&values)?)
     })?;

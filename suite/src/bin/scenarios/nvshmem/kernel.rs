@@ -1,22 +1,17 @@
 //! Modules and launches.
 
 use anyhow::Result;
-use nvshmem::cudarc::driver::LaunchConfig;
 use nvshmem::{DeviceCode, Module, include_device_code};
 
 use super::Fixture;
 use super::sample::data;
-use crate::harness::{SIZES, Suite, capture, expect_error, is_simulated, require};
+use crate::harness::{SIZES, Suite, capture, expect_equal, expect_error, grid, require_kernels};
 
 const RING: DeviceCode = include_device_code!("ring");
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let (team, stream) = (f.world.team(), &f.stream);
-    let config = |blocks| LaunchConfig {
-        grid_dim: (blocks, 1, 1),
-        block_dim: (128, 1, 1),
-        shared_mem_bytes: 0,
-    };
+    let config = |blocks| grid(blocks, 128);
 
     for len in SIZES {
         suite.scenario(format_args!("kernel/ring/{len}"), || {
@@ -75,8 +70,38 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
             })
     });
 
+    suite.scenario(
+        "kernel/the largest grid runs while a peer's kernel waits for it",
+        || {
+            let plain = include_device_code!("plain");
+            require_kernels(plain)?;
+            let (meet, ring) = (
+                Module::load(&f.world, plain)?.kernel("meet")?,
+                load(f)?.kernel("ring")?,
+            );
+            let (count, arrived) = (f.world.alloc::<u32>(1)?, f.world.alloc::<u64>(1)?);
+            let most = meet.max_blocks(1024, 0)?;
+            // The first launch may wait for the whole GPU.
+            for is_late in [false, f.me == 0] {
+                arrived.copy_from_host(&[0], stream)?;
+                f.world.barrier_all(stream)?;
+                if is_late {
+                    std::thread::sleep(std::time::Duration::from_millis(200));
+                    let launch = meet.launch_builder(stream).buffer(&count);
+                    // SAFETY: the kernel counts in one element.
+                    unsafe { launch.cooperative().launch(grid(most, 1024)) }?;
+                }
+                let launch = ring.launch_builder(stream).buffer(&count).value(&0usize);
+                // SAFETY: the arguments are those of `ring`, with empty blocks.
+                unsafe { launch.buffer(&arrived).launch(config(1)) }?;
+                f.world.synchronize(stream)?;
+            }
+            expect_equal(&count.to_vec(stream)?, &[if f.me == 0 { most } else { 0 }])
+        },
+    );
+
     suite.scenario("kernel/a name that is not in the module is refused", || {
-        expect_error(load(f)?.kernel("rung"), "no extern \"C\" kernel \"rung\"")
+        expect_error(load(f)?.kernel("rung"), "no kernel \"rung\"")
     });
 
     suite.scenario("kernel/code that was not compiled is refused", || {
@@ -87,7 +112,6 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
 }
 
 fn load(f: &Fixture) -> Result<Module> {
-    require(!is_simulated(), "the simulator runs no kernels")?;
-    require(!RING.is_empty(), "this program was built without nvcc")?;
+    require_kernels(RING)?;
     Ok(Module::load(&f.world, RING)?)
 }

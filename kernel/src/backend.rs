@@ -1,0 +1,90 @@
+//! What the `nccl` and `nvshmem` crates implement. Not part of the stable interface.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaStream};
+use gpucomm_bootstrap::backend::{Channel, ForeignGraph, Operation};
+use gpucomm_buffer::Lease;
+
+pub use crate::error::{Error, Result};
+pub use crate::image::Image;
+
+/// What device code is loaded with.
+pub trait Host: 'static {
+    /// The library's error.
+    type Error: From<Error>;
+
+    /// The ranks that launch a kernel together.
+    type Team: Party;
+
+    /// The context to load into, and the channel whose failure ends a wait for it.
+    fn place(&self) -> (&Arc<CudaContext>, &Channel);
+
+    /// Waits for all work on the GPU.
+    fn drain(&self) -> Result<(), Self::Error>;
+
+    /// Refuses code that the library cannot serve. An owner takes over the unloading.
+    fn adopt(&self, image: &Image) -> Result<Option<Box<dyn Owner>>, Self::Error>;
+}
+
+/// A library that a module is registered with, and so a party to each of its launches.
+pub trait Owner: Debug + Send + Sync {
+    /// The library.
+    fn party(&self) -> &dyn Party;
+
+    /// Notes that the program may launch the module's kernels by itself.
+    fn expect_uncounted_work(&self);
+}
+
+/// A communicator, a world or a team whose work a launch is.
+pub trait Party {
+    /// The order of the locks that [`submit`](Self::submit) takes. Parties with one key are one.
+    fn key(&self) -> (usize, usize);
+
+    /// Fails unless it takes work on `stream`. It makes no call to CUDA.
+    fn check(&self, kernel: &'static str, stream: &CudaStream) -> Result<()>;
+
+    /// Whether the program has vouched for the slices that a framework captures.
+    fn allows_slices(&self) -> bool;
+
+    /// Has the graph keep it.
+    fn enter_graph(&self, site: &Site<'_>, graph: &ForeignGraph) -> Result<()>;
+
+    /// Runs `launch` as its work, and as its next collective if there is an `operation`.
+    fn submit(
+        &self,
+        site: &Site<'_>,
+        operation: Option<Operation>,
+        launch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()>;
+}
+
+/// Something of a library's that a kernel takes as an argument: one of NCCL's windows or device
+/// communicators, or one of NVSHMEM's teams. Only those crates implement it.
+pub trait Handle {
+    /// The argument's value.
+    #[doc(hidden)]
+    fn bytes(&self) -> &[u8];
+
+    /// What it belongs to.
+    #[doc(hidden)]
+    fn party(&self) -> &dyn Party;
+
+    /// Keeps it valid for the launch, or for the graph's replays.
+    #[doc(hidden)]
+    fn lend<'a>(&'a self, site: &Site<'a>) -> Result<Option<Lease<'a>>>;
+}
+
+/// Where a kernel is being launched. Its context is current.
+#[derive(Debug)]
+pub struct Site<'a> {
+    /// The kernel's name.
+    pub kernel: &'static str,
+    /// The kernel's module.
+    pub image: &'a Image,
+    /// The stream.
+    pub stream: &'a Arc<CudaStream>,
+    /// The graph that the stream is being captured in.
+    pub graph: Option<ForeignGraph>,
+}

@@ -1,0 +1,310 @@
+//! A kernel in the driver, and the shapes in which it can be launched.
+
+use std::collections::BTreeSet;
+use std::ffi::{CString, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUresult, CUstream};
+use cudarc::driver::{CudaContext, DriverError, LaunchConfig, result};
+use gpucomm_bootstrap::backend::gpu_sharers;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::driver::{self, Attribute, Config, DRIVER};
+use crate::error::{Error, Result};
+use crate::image::Image;
+use crate::names::Entry;
+
+const UNSUPPORTED: DriverError = DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED);
+
+/// Larger clusters must be asked for.
+const PORTABLE_CLUSTER: u32 = 8;
+
+/// The attributes of a launch.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Mode {
+    pub cluster: Option<[u32; 3]>,
+    pub is_cooperative: bool,
+    pub is_programmatic: bool,
+}
+
+/// What decides how many blocks fit on the GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Shape {
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub cluster: Option<[u32; 3]>,
+}
+
+/// Its methods require that its module is loaded, and its context current.
+#[derive(Debug)]
+pub(crate) struct Function {
+    pub name: &'static str,
+    pub handle: CUfunction,
+    /// The size of each parameter, if the driver tells.
+    pub parameters: Option<Box<[usize]>>,
+    context: Arc<CudaContext>,
+    /// The cluster that the source asks for.
+    cluster: Option<[u32; 3]>,
+    can_cooperate: bool,
+    /// The last shape that it was made ready for, and how many such blocks can run at once.
+    ready: Mutex<Option<(Shape, u32)>>,
+}
+
+// SAFETY: the driver lets any thread use a function once its context is current.
+unsafe impl Send for Function {}
+// SAFETY: as above, and its calls are thread-safe.
+unsafe impl Sync for Function {}
+
+impl Function {
+    pub fn find(image: &Image, entry: &Entry) -> Result<Self> {
+        let missing = || {
+            let problem = format!(
+                "it has no symbol {:?}. With a driver older than CUDA 12.4, a kernel must be \
+                 extern \"C\", or be given by its mangled name",
+                entry.symbol
+            );
+            Error::Code(image.name, problem)
+        };
+        let symbol = CString::new(&*entry.symbol).map_err(|_| missing())?;
+        // SAFETY: the module is loaded.
+        let handle = match unsafe { result::module::get_function(image.handle, symbol) } {
+            Err(DriverError(CUresult::CUDA_ERROR_NOT_FOUND)) => return Err(missing()),
+            found => found?,
+        };
+        let cooperative = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
+        let mut function = Self {
+            name: intern(&entry.name),
+            handle,
+            parameters: parameters(handle)?,
+            context: image.context.clone(),
+            cluster: None,
+            can_cooperate: image.context.attribute(cooperative)? != 0,
+            ready: Mutex::default(),
+        };
+        // A driver that lacks clusters refuses the question.
+        let cluster = driver::REQUIRED_CLUSTER.map(|it| function.attribute(it).unwrap_or(0));
+        function.cluster = Some(cluster).filter(|blocks| !blocks.contains(&0));
+        Ok(function)
+    }
+
+    pub fn shape(&self, threads: u32, shared_bytes: u32, cluster: Option<[u32; 3]>) -> Shape {
+        Shape {
+            threads,
+            shared_bytes,
+            cluster: cluster.or(self.cluster),
+        }
+    }
+
+    /// Lets the kernel have this shape. Returns how many such blocks can run at once.
+    #[inline]
+    pub fn prepare(&self, shape: Shape) -> Result<u32> {
+        let mut ready = self.ready.lock();
+        match *ready {
+            Some((known, blocks)) if known == shape => Ok(blocks),
+            _ => Ok(ready.insert((shape, self.prepare_anew(shape)?)).1),
+        }
+    }
+
+    #[cold]
+    fn prepare_anew(&self, shape: Shape) -> Result<u32> {
+        let (threads, most) = (shape.threads, self.attribute(driver::MAX_THREADS)?);
+        if !(1..=most).contains(&threads) {
+            return Err(self.refusal(format!(
+                "a block cannot have {threads} threads; this kernel takes 1 to {most}"
+            )));
+        }
+        self.allow_shared_memory(shape.shared_bytes)?;
+        let blocks = match shape.cluster {
+            None => self.resident_blocks(shape)?,
+            Some(cluster) => self.resident_in_clusters(shape, cluster)?,
+        };
+        // Under MPS the ranks' shares overlap, and a rank's blocks may wait for those of all others.
+        let has_mps = self.device_attribute(driver::MPS_ENABLED) != Ok(0);
+        let sharers = if has_mps {
+            gpu_sharers(&self.context)
+        } else {
+            1
+        };
+        let unit = shape.cluster.map_or(1, volume);
+        Ok(blocks.min((blocks / sharers / unit).max(1) * unit))
+    }
+
+    fn allow_shared_memory(&self, bytes: u32) -> Result<()> {
+        // Two `Function`s may stand for one kernel, and neither may lower the other's limit.
+        static RAISING: Mutex<()> = Mutex::new(());
+        let _raising = RAISING.lock();
+        if bytes <= self.attribute(driver::MAX_DYNAMIC_SHARED_BYTES)? {
+            return Ok(());
+        }
+        let total = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+        let total = self.context.attribute(total)? as u32;
+        let most = total.saturating_sub(self.attribute(driver::STATIC_SHARED_BYTES)?);
+        if bytes > most {
+            return Err(self.refusal(format!(
+                "a block cannot have {bytes} bytes of dynamic shared memory; this GPU leaves {most}"
+            )));
+        }
+        Ok(self.set_attribute(driver::MAX_DYNAMIC_SHARED_BYTES, bytes)?)
+    }
+
+    fn resident_blocks(&self, shape: Shape) -> Result<u32, DriverError> {
+        let count = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let (threads, bytes) = (shape.threads as c_int, shape.shared_bytes as usize);
+        // SAFETY: the function is loaded.
+        let each = unsafe {
+            result::occupancy::max_active_block_per_multiprocessor(self.handle, threads, bytes)
+        }?;
+        Ok((self.context.attribute(count)? * each) as u32)
+    }
+
+    fn resident_in_clusters(&self, shape: Shape, cluster: [u32; 3]) -> Result<u32> {
+        let query = || {
+            if volume(cluster) > PORTABLE_CLUSTER {
+                self.set_attribute(driver::ALLOWS_LARGE_CLUSTERS, 1)?;
+            }
+            let config = Config {
+                grid: cluster,
+                block: [shape.threads, 1, 1],
+                shared_bytes: shape.shared_bytes,
+                stream: null_mut(),
+                attributes: &Attribute::cluster(cluster),
+                attribute_count: 1,
+            };
+            let (ask, mut clusters) = (DRIVER.max_clusters.ok_or(UNSUPPORTED)?, 0);
+            // SAFETY: the function is loaded, and the attribute lives as long as `config`.
+            unsafe { ask(&mut clusters, self.handle, &config) }.result()?;
+            Ok::<_, DriverError>(clusters as u32)
+        };
+        match (volume(cluster) > 0).then(query) {
+            Some(Ok(clusters @ 1..)) => Ok(clusters * volume(cluster)),
+            Some(Err(error)) if gpucomm_bootstrap::backend::is_fault(error) => Err(error.into()),
+            _ => Err(self.refusal(format!(
+                "it cannot run in clusters of {cluster:?} blocks. They need Hopper or newer, at \
+                 most 16 blocks, and the size that the source asks for, if any"
+            ))),
+        }
+    }
+
+    /// Refuses a launch that could not run, or not all at once where it must.
+    #[inline]
+    pub fn check(&self, config: LaunchConfig, mode: Mode) -> Result<()> {
+        let (grid, threads) = (config.grid_dim.into(), volume(config.block_dim.into()));
+        let shape = self.shape(threads, config.shared_mem_bytes, mode.cluster);
+        let (blocks, most) = (volume(grid), self.prepare(shape)?);
+        if blocks == 0 || mode.is_cooperative && blocks > most {
+            return Err(self.refusal(format!(
+                "{blocks} blocks of {threads} threads cannot all run at once; this rank's share of \
+                 the GPU takes 1 to {most}"
+            )));
+        }
+        match shape.cluster {
+            Some(cluster) if !(0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis])) => {
+                Err(self.refusal(format!(
+                    "a grid of {grid:?} blocks is not made of whole clusters of {cluster:?}"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live, and `arguments` point to values that suit the kernel.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        config: LaunchConfig,
+        mode: Mode,
+        stream: CUstream,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), DriverError> {
+        let (grid, block, shared_bytes) =
+            (config.grid_dim, config.block_dim, config.shared_mem_bytes);
+        let is_cooperative = mode.is_cooperative && self.can_cooperate;
+        let Some(launch) = DRIVER.launch else {
+            // Such a driver has no clusters, and a launch that starts late is always right.
+            let launch = match is_cooperative {
+                true => result::launch_cooperative_kernel,
+                false => result::launch_kernel,
+            };
+            // SAFETY: the caller vouches for the stream and the arguments.
+            return unsafe { launch(self.handle, grid, block, shared_bytes, stream, arguments) };
+        };
+        let mut attributes = SmallVec::<[Attribute; 3]>::new();
+        if is_cooperative {
+            attributes.push(Attribute::COOPERATIVE);
+        }
+        if mode.is_programmatic {
+            attributes.push(Attribute::PROGRAMMATIC);
+        }
+        if let Some(blocks) = mode.cluster {
+            attributes.push(Attribute::cluster(blocks));
+        }
+        let config = Config {
+            grid: grid.into(),
+            block: block.into(),
+            shared_bytes,
+            stream,
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as u32,
+        };
+        // SAFETY: as above. The driver reads the attributes and the arguments only during this call.
+        unsafe { launch(&config, self.handle, arguments.as_mut_ptr(), null_mut()) }.result()
+    }
+
+    #[cold]
+    pub fn refusal(&self, problem: String) -> Error {
+        Error::Launch(self.name, problem)
+    }
+
+    fn attribute(&self, attribute: c_int) -> Result<u32, DriverError> {
+        let (get, mut value) = (DRIVER.attribute.ok_or(UNSUPPORTED)?, 0);
+        // SAFETY: the function is loaded, and `value` is writable.
+        unsafe { get(&mut value, attribute, self.handle) }.result()?;
+        Ok(value as u32)
+    }
+
+    fn set_attribute(&self, attribute: c_int, value: u32) -> Result<(), DriverError> {
+        // SAFETY: the function is loaded.
+        unsafe { DRIVER.set_attribute.ok_or(UNSUPPORTED)?(self.handle, attribute, value as c_int) }
+            .result()
+    }
+
+    fn device_attribute(&self, attribute: c_int) -> Result<c_int, DriverError> {
+        let (get, mut value) = (DRIVER.device_attribute.ok_or(UNSUPPORTED)?, 0);
+        // SAFETY: the device exists, and `value` is writable.
+        unsafe { get(&mut value, attribute, self.context.cu_device()) }.result()?;
+        Ok(value)
+    }
+}
+
+#[inline]
+fn volume([x, y, z]: [u32; 3]) -> u32 {
+    x.saturating_mul(y).saturating_mul(z)
+}
+
+fn parameters(function: CUfunction) -> Result<Option<Box<[usize]>>, DriverError> {
+    let Some(ask) = DRIVER.parameter else {
+        return Ok(None);
+    };
+    let size = |index| {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the function is loaded, and both outputs are writable.
+        match unsafe { ask(function, index, &mut offset, &mut size) } {
+            CUresult::CUDA_ERROR_INVALID_VALUE => None,
+            status => Some(status.result().map(|()| size)),
+        }
+    };
+    (0..).map_while(size).collect::<Result<_, _>>().map(Some)
+}
+
+/// The job keeps the names of operations for good. There is one for each kernel that was ever found.
+fn intern(name: &str) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut names = NAMES.lock();
+    let name = (names.get(name).copied()).unwrap_or_else(|| Box::leak(name.into()));
+    names.insert(name);
+    name
+}
