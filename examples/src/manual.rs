@@ -30,6 +30,9 @@ mod getting_started {}
 #[doc = include_str!("../../docs/installing.md")]
 mod installing {}
 
+#[doc = include_str!("../../docs/kernels.md")]
+mod kernels {}
+
 #[doc = include_str!("../../docs/launching.md")]
 mod launching {}
 
