@@ -18,7 +18,7 @@ struct Drain(CUstream);
 impl Drop for Drain {
     fn drop(&mut self) {
         // The main thread comes here only as the process exits, which must not wait for peers.
-        if gettid() == getpid() || std::env::var_os("ZZ_NO_DRAIN").is_some() {
+        if gettid() == getpid() {
             return;
         }
         // SAFETY: the handle is valid on every thread. Without a context the call fails.
