@@ -214,6 +214,13 @@ impl<'a> Lease<'a> {
         self
     }
 
+    /// Whether the drop has anything to do.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn has_ending(&self) -> bool {
+        self.ending.is_some()
+    }
+
     /// Says that the operation may reach the stream.
     #[doc(hidden)]
     #[inline(always)]

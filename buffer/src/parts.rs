@@ -97,7 +97,7 @@ impl Part {
     /// # Safety
     ///
     /// The part holds whole, aligned elements of that type.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lease<'a>(
         &'a self,
         stream: &'a CudaStream,

@@ -1,110 +1,230 @@
 //! The arguments of a launch: checking them, and keeping what they point to alive.
+//!
+//! A launch takes the driver about 3 µs, and may take us a twentieth of that. So each argument is
+//! handled where its type is known, and the lists are used again.
 
+use std::cell::Cell;
 use std::ffi::c_void;
+use std::mem::{self, ManuallyDrop};
+use std::ops::{Deref, DerefMut};
+use std::ptr;
 
 use cudarc::driver::sys::CUdeviceptr;
-use gpucomm_buffer::{Buffer, BufferMut, Lease};
+use gpucomm_buffer::{Buffer, BufferMut};
 
-use crate::backend::{Handle, Site};
+use crate::backend::{Handle, Key, Leases, Party, Site};
 use crate::error::Result;
 
 /// Nothing is done with an argument until the launch, so that a refusal changes nothing.
-pub(crate) enum Argument<'a> {
-    /// The address and the size of a value that is borrowed for `'a`.
-    Value(*const c_void, usize),
-    Handle(&'a dyn Handle),
-    Pointer(Memory<'a>),
-    /// Memory that the kernel reaches in some other way. It is no parameter.
-    Indirect(Memory<'a>),
+#[derive(Default)]
+pub(crate) struct Arguments<'a> {
+    /// Where each value is, as the driver takes them.
+    pub pointers: Vec<*mut c_void>,
+    /// The place and the size of the first one that does not fit its parameter.
+    misfit: Option<(usize, usize)>,
+    loans: Vec<Loan<'a>>,
+    /// All that the launch is work of, once each and in the order of their locks.
+    pub parties: Vec<(Key, &'a dyn Party)>,
 }
 
-pub(crate) enum Memory<'a> {
+struct Loan<'a> {
+    lender: Option<Lender<'a>>,
+    /// The argument that is to be the memory's address, if any is.
+    place: Option<usize>,
+    address: CUdeviceptr,
+}
+
+pub(crate) enum Lender<'a> {
     Read(&'a dyn Read),
     Write(&'a mut dyn Write),
+    Handle(&'a dyn Handle),
 }
 
 /// A [`Buffer`] of any type.
 pub(crate) trait Read {
-    fn lend<'a>(&'a self, site: &Site<'a>, allows_slices: bool) -> Result<Lease<'a>>;
+    fn lend<'a>(&'a self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<CUdeviceptr>;
 }
 
 /// A [`BufferMut`] of any type.
 pub(crate) trait Write {
-    fn lend<'a>(&'a mut self, site: &Site<'a>, allows_slices: bool) -> Result<Lease<'a>>;
+    fn lend<'a>(&'a mut self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<CUdeviceptr>;
 }
 
 impl<B: Buffer> Read for B {
-    fn lend<'a>(&'a self, site: &Site<'a>, allows_slices: bool) -> Result<Lease<'a>> {
-        Ok(match &site.graph {
-            None => self.lease(site.stream)?.tentative(),
-            Some(graph) => graph.lend(self, site.stream, false, allows_slices)?.lease(),
-        })
+    fn lend<'a>(&'a self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<CUdeviceptr> {
+        match site.graph {
+            None => Ok(leases.keep(self.lease(site.stream)?)),
+            Some(_) => lend_to_graph(self, site, false),
+        }
     }
 }
 
 impl<B: BufferMut> Write for B {
-    fn lend<'a>(&'a mut self, site: &Site<'a>, allows_slices: bool) -> Result<Lease<'a>> {
-        Ok(match &site.graph {
-            None => self.lease_mut(site.stream)?.tentative(),
-            Some(graph) => graph.lend(self, site.stream, true, allows_slices)?.lease(),
-        })
-    }
-}
-
-impl<'a> Memory<'a> {
-    /// A lease that counts only once it is confirmed.
-    #[inline]
-    pub fn lend(self, site: &Site<'a>, allows_slices: bool) -> Result<Lease<'a>> {
-        match self {
-            Self::Read(buffer) => buffer.lend(site, allows_slices),
-            Self::Write(buffer) => buffer.lend(site, allows_slices),
+    fn lend<'a>(&'a mut self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<CUdeviceptr> {
+        match site.graph {
+            None => Ok(leases.keep(self.lease_mut(site.stream)?)),
+            Some(_) => lend_to_graph(self, site, true),
         }
     }
 }
 
-impl Argument<'_> {
-    /// The size of its parameter, if it has one.
-    #[inline]
-    pub fn size(&self) -> Option<usize> {
-        match self {
-            Self::Value(_, size) => Some(*size),
-            Self::Handle(handle) => Some(handle.bytes().len()),
-            Self::Pointer(_) => Some(size_of::<CUdeviceptr>()),
-            Self::Indirect(_) => None,
-        }
-    }
-}
-
-/// Why arguments of the `given` sizes do not suit parameters of the `wanted` ones.
 #[cold]
-pub(crate) fn mismatch(wanted: &[usize], given: &[usize]) -> String {
-    let differing = (1..)
-        .zip(wanted.iter().zip(given))
-        .find(|(_, (a, b))| a != b);
-    let problem = match differing.filter(|_| wanted.len() == given.len()) {
-        Some((nth, (wanted, given))) => {
-            format!("argument {nth} has {given} bytes, and its parameter {wanted}")
+fn lend_to_graph(buffer: &impl Buffer, site: &Site<'_>, writes: bool) -> Result<CUdeviceptr> {
+    let graph = site
+        .graph
+        .as_ref()
+        .ok_or(gpucomm_buffer::Error::Capturing)?;
+    let captured = graph.lend(buffer, site.stream, writes, site.allows_slices)?;
+    Ok(captured.lease().ptr())
+}
+
+impl<'a> Arguments<'a> {
+    /// Adds the `size` bytes at `value`, which are borrowed for `'a`.
+    #[inline(always)]
+    pub fn push(&mut self, parameters: &[usize], value: *const c_void, size: usize) {
+        let place = self.pointers.len();
+        if parameters.get(place) != Some(&size) {
+            self.misfit.get_or_insert((place, size));
         }
-        None => format!(
-            "it takes {} arguments, and got {}",
-            wanted.len(),
-            given.len()
-        ),
-    };
-    format!("{problem}; give it arguments of {wanted:?} bytes, not {given:?}")
+        self.pointers.push(value.cast_mut());
+    }
+
+    /// Adds something that must be kept for the launch. Its address goes to `place`.
+    #[inline(always)]
+    pub fn borrow(&mut self, lender: Lender<'a>, place: Option<usize>) {
+        self.loans.push(Loan {
+            lender: Some(lender),
+            place,
+            address: 0,
+        });
+    }
+
+    /// Of parties with one key, the last stands for all.
+    #[inline(always)]
+    pub fn involve(&mut self, key: Key, party: &'a dyn Party) {
+        match self.parties.last_mut() {
+            None => self.parties.push((key, party)),
+            Some(last) if last.0 == key => last.1 = party,
+            Some(_) => self.involve_another(key, party),
+        }
+    }
+
+    #[cold]
+    fn involve_another(&mut self, key: Key, party: &'a dyn Party) {
+        match self.parties.binary_search_by_key(&key, |known| known.0) {
+            Ok(at) => self.parties[at].1 = party,
+            Err(at) => self.parties.insert(at, (key, party)),
+        }
+    }
+
+    /// Why they do not suit these parameters, if they do not.
+    #[inline(always)]
+    pub fn mismatch(&self, parameters: &[usize]) -> Option<String> {
+        let fits = self.misfit.is_none() && self.pointers.len() == parameters.len();
+        (!fits).then(|| self.explain(parameters))
+    }
+
+    #[cold]
+    fn explain(&self, wanted: &[usize]) -> String {
+        let (count, given) = (wanted.len(), self.pointers.len());
+        let problem = match self.misfit.filter(|_| count == given) {
+            Some((place, size)) => format!("argument {} has {size} bytes", place + 1),
+            None => format!("it takes {count} arguments, and got {given}"),
+        };
+        format!("{problem}; give it arguments of {wanted:?} bytes")
+    }
+
+    /// Leases all memory, and fills in its addresses. Nothing may be added afterwards.
+    #[inline(always)]
+    pub fn lend(&mut self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<()> {
+        for loan in &mut self.loans {
+            match loan.lender.take() {
+                Some(Lender::Read(buffer)) => loan.address = buffer.lend(site, leases)?,
+                Some(Lender::Write(buffer)) => loan.address = buffer.lend(site, leases)?,
+                Some(Lender::Handle(handle)) => handle.lend(site, leases)?,
+                None => {}
+            }
+            if let Some(place) = loan.place {
+                self.pointers[place] = ptr::from_mut(&mut loan.address).cast();
+            }
+        }
+        Ok(())
+    }
+}
+
+thread_local! {
+    static SPARE: Cell<Option<Box<Arguments<'static>>>> = const { Cell::new(None) };
+}
+
+/// [`Arguments`] whose allocations serve this thread's next launch too.
+pub(crate) struct Recycled<'a>(ManuallyDrop<Box<Arguments<'a>>>);
+
+impl Recycled<'_> {
+    #[inline(always)]
+    pub fn new() -> Self {
+        let spare = SPARE
+            .try_with(Cell::take)
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        // SAFETY: its lists are empty, so it holds no reference.
+        let spare = unsafe { mem::transmute::<Box<Arguments<'static>>, Box<Arguments<'_>>>(spare) };
+        Self(ManuallyDrop::new(spare))
+    }
+}
+
+impl Drop for Recycled<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.pointers.clear();
+        self.loans.clear();
+        self.parties.clear();
+        self.misfit = None;
+        // SAFETY: the box is not touched again. Its lists are empty, so it holds no reference.
+        let spare = unsafe {
+            let own = ManuallyDrop::take(&mut self.0);
+            mem::transmute::<Box<Arguments<'_>>, Box<Arguments<'static>>>(own)
+        };
+        let _ = SPARE.try_with(|slot| slot.set(Some(spare)));
+    }
+}
+
+impl<'a> Deref for Recycled<'a> {
+    type Target = Arguments<'a>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Arguments<'a> {
+        &self.0
+    }
+}
+
+impl DerefMut for Recycled<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn mismatch(wanted: &[usize], given: &[usize]) -> Option<String> {
+        let mut arguments = Recycled::new();
+        (given.iter()).for_each(|&size| arguments.push(wanted, ptr::null(), size));
+        arguments.mismatch(wanted)
+    }
+
     #[test]
-    fn a_mismatch_names_the_count_or_the_first_wrong_argument() {
-        assert_eq!(
-            mismatch(&[8, 8, 4], &[8, 4, 8]),
-            "argument 2 has 4 bytes, and its parameter 8; give it arguments of [8, 8, 4] bytes, \
-             not [8, 4, 8]"
-        );
-        assert!(mismatch(&[8, 4], &[4]).starts_with("it takes 2 arguments, and got 1;"));
+    fn a_mismatch_names_the_count_or_the_first_wrong_argument_and_is_then_forgotten() {
+        for (given, problem) in [
+            (&[8, 4, 8][..], "argument 2 has 4 bytes"),
+            (&[8, 8], "it takes 3 arguments, and got 2"),
+            (&[8, 8, 4, 4], "it takes 3 arguments, and got 4"),
+        ] {
+            let expected = format!("{problem}; give it arguments of [8, 8, 4] bytes");
+            assert_eq!(mismatch(&[8, 8, 4], given), Some(expected));
+            assert_eq!(mismatch(&[8, 8, 4], &[8, 8, 4]), None);
+        }
     }
 }

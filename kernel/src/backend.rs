@@ -3,9 +3,11 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream};
-use gpucomm_bootstrap::backend::{Channel, ForeignGraph, Operation};
+use gpucomm_bootstrap::backend::{Channel, ForeignGraph};
 use gpucomm_buffer::Lease;
+use smallvec::SmallVec;
 
 pub use crate::error::{Error, Result};
 pub use crate::image::Image;
@@ -13,7 +15,7 @@ pub use crate::image::Image;
 /// What device code is loaded with.
 pub trait Host: 'static {
     /// The library's error.
-    type Error: From<Error>;
+    type Error: From<Box<Error>>;
 
     /// The ranks that launch a kernel together.
     type Team: Party;
@@ -37,13 +39,16 @@ pub trait Owner: Debug + Send + Sync {
     fn expect_uncounted_work(&self);
 }
 
+/// Parties with one key are one.
+pub type Key = (usize, usize);
+
+/// The key of a module's [`Owner`], whose lock comes last.
+pub const OWNER: Key = (usize::MAX, 0);
+
 /// A communicator, a world or a team whose work a launch is.
 pub trait Party {
-    /// The order of the locks that [`submit`](Self::submit) takes. Parties with one key are one.
-    fn key(&self) -> (usize, usize);
-
-    /// Fails unless it takes work on `stream`. It makes no call to CUDA.
-    fn check(&self, kernel: &'static str, stream: &CudaStream) -> Result<()>;
+    /// Its place in the order of the locks that [`submit`](Self::submit) takes.
+    fn key(&self) -> Key;
 
     /// Whether the program has vouched for the slices that a framework captures.
     fn allows_slices(&self) -> bool;
@@ -51,11 +56,12 @@ pub trait Party {
     /// Has the graph keep it.
     fn enter_graph(&self, site: &Site<'_>, graph: &ForeignGraph) -> Result<()>;
 
-    /// Runs `launch` as its work, and as its next collective if there is an `operation`.
+    /// Runs `launch` as its work, and as its next collective if it `is_collective`. Fails unless it
+    /// takes work on that stream.
     fn submit(
         &self,
         site: &Site<'_>,
-        operation: Option<Operation>,
+        is_collective: bool,
         launch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()>;
 }
@@ -73,7 +79,7 @@ pub trait Handle {
 
     /// Keeps it valid for the launch, or for the graph's replays.
     #[doc(hidden)]
-    fn lend<'a>(&'a self, site: &Site<'a>) -> Result<Option<Lease<'a>>>;
+    fn lend<'a>(&'a self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<()>;
 }
 
 /// Where a kernel is being launched. Its context is current.
@@ -87,4 +93,27 @@ pub struct Site<'a> {
     pub stream: &'a Arc<CudaStream>,
     /// The graph that the stream is being captured in.
     pub graph: Option<ForeignGraph>,
+    /// Whether that graph may have cudarc's slices.
+    pub allows_slices: bool,
+}
+
+/// The leases of one launch. They count only once they are confirmed.
+#[derive(Debug, Default)]
+pub struct Leases<'a>(SmallVec<[Lease<'a>; 4]>);
+
+impl<'a> Leases<'a> {
+    /// Keeps `lease` if its end has anything to do, and returns its address.
+    #[inline(always)]
+    pub fn keep(&mut self, lease: Lease<'a>) -> CUdeviceptr {
+        let address = lease.ptr();
+        if lease.has_ending() {
+            self.0.push(lease.tentative());
+        }
+        address
+    }
+
+    #[inline(always)]
+    pub(crate) fn confirm(&mut self) {
+        self.0.iter_mut().for_each(Lease::confirm);
+    }
 }

@@ -18,6 +18,7 @@ pub(crate) struct Config {
 }
 
 /// `CUlaunchAttribute`, for the values that are made of integers.
+#[derive(Clone, Copy)]
 #[repr(C, align(8))]
 pub(crate) struct Attribute {
     id: c_uint,

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUresult, CUstream};
-use cudarc::driver::{CudaContext, DriverError, LaunchConfig, result};
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUresult};
+use cudarc::driver::{CudaContext, DriverError, result};
 use gpucomm_bootstrap::backend::gpu_sharers;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use crate::driver::{self, Attribute, Config, DRIVER};
 use crate::error::{Error, Result};
@@ -30,11 +30,23 @@ pub(crate) struct Mode {
 }
 
 /// What decides how many blocks fit on the GPU.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Shape {
-    pub threads: u32,
-    pub shared_bytes: u32,
-    pub cluster: Option<[u32; 3]>,
+#[derive(Clone, Copy)]
+struct Shape {
+    threads: u32,
+    shared_bytes: u32,
+    cluster: Option<[u32; 3]>,
+}
+
+impl Shape {
+    const KEY_BITS: u32 = 36;
+
+    /// No kernel can have a shape for which a part of this saturates, and none has the key 0.
+    #[inline(always)]
+    fn key(self) -> u64 {
+        let cluster = self.cluster.map_or(0, |it| 1 + volume(it).min(30));
+        let (threads, bytes) = (self.threads.min(0x7ff), self.shared_bytes.min(0x7_ffff));
+        1 << 35 | u64::from(cluster) << 30 | u64::from(bytes) << 11 | u64::from(threads)
+    }
 }
 
 /// Its methods require that its module is loaded, and its context current.
@@ -48,8 +60,8 @@ pub(crate) struct Function {
     /// The cluster that the source asks for.
     cluster: Option<[u32; 3]>,
     can_cooperate: bool,
-    /// The last shape that it was made ready for, and how many such blocks can run at once.
-    ready: Mutex<Option<(Shape, u32)>>,
+    /// The key of the last shape that it was made ready for, and above that its most blocks.
+    ready: AtomicU64,
 }
 
 // SAFETY: the driver lets any thread use a function once its context is current.
@@ -65,7 +77,7 @@ impl Function {
                  extern \"C\", or be given by its mangled name",
                 entry.symbol
             );
-            Error::Code(image.name, problem)
+            Box::new(Error::Code(image.name, problem))
         };
         let symbol = CString::new(&*entry.symbol).map_err(|_| missing())?;
         // SAFETY: the module is loaded.
@@ -81,7 +93,7 @@ impl Function {
             context: image.context.clone(),
             cluster: None,
             can_cooperate: image.context.attribute(cooperative)? != 0,
-            ready: Mutex::default(),
+            ready: AtomicU64::new(0),
         };
         // A driver that lacks clusters refuses the question.
         let cluster = driver::REQUIRED_CLUSTER.map(|it| function.attribute(it).unwrap_or(0));
@@ -89,22 +101,27 @@ impl Function {
         Ok(function)
     }
 
-    pub fn shape(&self, threads: u32, shared_bytes: u32, cluster: Option<[u32; 3]>) -> Shape {
-        Shape {
+    /// Lets the kernel have this shape. Returns how many such blocks can run at once.
+    #[inline(always)]
+    pub fn prepare(
+        &self,
+        threads: u32,
+        shared_bytes: u32,
+        cluster: Option<[u32; 3]>,
+    ) -> Result<u32> {
+        let shape = Shape {
             threads,
             shared_bytes,
             cluster: cluster.or(self.cluster),
+        };
+        let ready = self.ready.load(Ordering::Acquire);
+        if ready % (1 << Shape::KEY_BITS) == shape.key() {
+            return Ok((ready >> Shape::KEY_BITS) as u32);
         }
-    }
-
-    /// Lets the kernel have this shape. Returns how many such blocks can run at once.
-    #[inline]
-    pub fn prepare(&self, shape: Shape) -> Result<u32> {
-        let mut ready = self.ready.lock();
-        match *ready {
-            Some((known, blocks)) if known == shape => Ok(blocks),
-            _ => Ok(ready.insert((shape, self.prepare_anew(shape)?)).1),
-        }
+        let blocks = self.prepare_anew(shape)?;
+        let ready = u64::from(blocks) << Shape::KEY_BITS | shape.key();
+        self.ready.store(ready, Ordering::Release);
+        Ok(blocks)
     }
 
     #[cold]
@@ -112,7 +129,8 @@ impl Function {
         let (threads, most) = (shape.threads, self.attribute(driver::MAX_THREADS)?);
         if !(1..=most).contains(&threads) {
             return Err(self.refusal(format!(
-                "a block cannot have {threads} threads; this kernel takes 1 to {most}"
+                "a block cannot have {threads} threads; this kernel takes 1 to {most}. If its \
+                 registers are the limit, give it `__launch_bounds__`, or build with -maxrregcount"
             )));
         }
         self.allow_shared_memory(shape.shared_bytes)?;
@@ -181,47 +199,53 @@ impl Function {
             Some(Ok(clusters @ 1..)) => Ok(clusters * volume(cluster)),
             Some(Err(error)) if gpucomm_bootstrap::backend::is_fault(error) => Err(error.into()),
             _ => Err(self.refusal(format!(
-                "it cannot run in clusters of {cluster:?} blocks. They need Hopper or newer, at \
-                 most 16 blocks, and the size that the source asks for, if any"
+                "it cannot run in clusters of {cluster:?} blocks. They need Hopper or newer, and \
+                 have 1 to 16 blocks"
             ))),
         }
     }
 
     /// Refuses a launch that could not run, or not all at once where it must.
-    #[inline]
-    pub fn check(&self, config: LaunchConfig, mode: Mode) -> Result<()> {
-        let (grid, threads) = (config.grid_dim.into(), volume(config.block_dim.into()));
-        let shape = self.shape(threads, config.shared_mem_bytes, mode.cluster);
-        let (blocks, most) = (volume(grid), self.prepare(shape)?);
+    #[inline(always)]
+    pub fn check(&self, config: &Config, mode: &Mode) -> Result<()> {
+        let (grid, threads) = (config.grid, volume(config.block));
+        let most = self.prepare(threads, config.shared_bytes, mode.cluster)?;
+        let blocks = volume(grid);
         if blocks == 0 || mode.is_cooperative && blocks > most {
-            return Err(self.refusal(format!(
-                "{blocks} blocks of {threads} threads cannot all run at once; this rank's share of \
-                 the GPU takes 1 to {most}"
-            )));
+            return Err(self.too_many(blocks, threads, most));
         }
-        match shape.cluster {
-            Some(cluster) if !(0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis])) => {
-                Err(self.refusal(format!(
-                    "a grid of {grid:?} blocks is not made of whole clusters of {cluster:?}"
-                )))
+        (mode.cluster.or(self.cluster)).map_or(Ok(()), |cluster| self.check_cluster(grid, cluster))
+    }
+
+    #[cold]
+    fn too_many(&self, blocks: u32, threads: u32, most: u32) -> Box<Error> {
+        self.refusal(format!(
+            "{blocks} blocks of {threads} threads cannot all run at once; this rank's share of the \
+             GPU takes 1 to {most}"
+        ))
+    }
+
+    fn check_cluster(&self, grid: [u32; 3], cluster: [u32; 3]) -> Result<()> {
+        Err(self.refusal(match self.cluster {
+            Some(own) if own != cluster => {
+                format!("its source asks for clusters of {own:?} blocks")
             }
-            _ => Ok(()),
-        }
+            _ if (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis])) => return Ok(()),
+            _ => format!("a grid of {grid:?} blocks is not made of whole clusters of {cluster:?}"),
+        }))
     }
 
     /// # Safety
     ///
-    /// `stream` is live, and `arguments` point to values that suit the kernel.
-    #[inline]
+    /// The stream is live, and `arguments` point to values that suit the kernel.
+    #[inline(always)]
     pub unsafe fn launch(
         &self,
-        config: LaunchConfig,
-        mode: Mode,
-        stream: CUstream,
+        config: &mut Config,
+        mode: &Mode,
         arguments: &mut [*mut c_void],
     ) -> Result<(), DriverError> {
-        let (grid, block, shared_bytes) =
-            (config.grid_dim, config.block_dim, config.shared_mem_bytes);
+        static FLAGS: [Attribute; 2] = [Attribute::COOPERATIVE, Attribute::PROGRAMMATIC];
         let is_cooperative = mode.is_cooperative && self.can_cooperate;
         let Some(launch) = DRIVER.launch else {
             // Such a driver has no clusters, and a launch that starts late is always right.
@@ -229,34 +253,29 @@ impl Function {
                 true => result::launch_cooperative_kernel,
                 false => result::launch_kernel,
             };
+            let (grid, block, bytes) =
+                (config.grid.into(), config.block.into(), config.shared_bytes);
             // SAFETY: the caller vouches for the stream and the arguments.
-            return unsafe { launch(self.handle, grid, block, shared_bytes, stream, arguments) };
+            return unsafe { launch(self.handle, grid, block, bytes, config.stream, arguments) };
         };
-        let mut attributes = SmallVec::<[Attribute; 3]>::new();
-        if is_cooperative {
-            attributes.push(Attribute::COOPERATIVE);
-        }
-        if mode.is_programmatic {
-            attributes.push(Attribute::PROGRAMMATIC);
-        }
+        let mut attributes =
+            &FLAGS[usize::from(!is_cooperative)..=usize::from(mode.is_programmatic)];
+        let with_cluster;
         if let Some(blocks) = mode.cluster {
-            attributes.push(Attribute::cluster(blocks));
+            let mut all = [Attribute::cluster(blocks); 3];
+            all[1..][..attributes.len()].copy_from_slice(attributes);
+            with_cluster = all;
+            attributes = &with_cluster[..=attributes.len()];
         }
-        let config = Config {
-            grid: grid.into(),
-            block: block.into(),
-            shared_bytes,
-            stream,
-            attributes: attributes.as_ptr(),
-            attribute_count: attributes.len() as u32,
-        };
+        (config.attributes, config.attribute_count) =
+            (attributes.as_ptr(), attributes.len() as u32);
         // SAFETY: as above. The driver reads the attributes and the arguments only during this call.
-        unsafe { launch(&config, self.handle, arguments.as_mut_ptr(), null_mut()) }.result()
+        unsafe { launch(config, self.handle, arguments.as_mut_ptr(), null_mut()) }.result()
     }
 
     #[cold]
-    pub fn refusal(&self, problem: String) -> Error {
-        Error::Launch(self.name, problem)
+    pub fn refusal(&self, problem: String) -> Box<Error> {
+        Error::Launch(self.name, problem).into()
     }
 
     fn attribute(&self, attribute: c_int) -> Result<u32, DriverError> {

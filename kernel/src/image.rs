@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUmodule, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
@@ -24,6 +24,8 @@ pub struct Image {
     pub context: Arc<CudaContext>,
     /// What the build recorded of NCCL's headers, if it was built for NCCL.
     pub nccl: Option<Arc<[u8]>>,
+    /// The number of that release, once the loaded NCCL is known to serve it.
+    pub served_nccl: OnceLock<u32>,
 }
 
 // SAFETY: the driver lets any thread use a module once its context is current.
@@ -60,10 +62,11 @@ impl Image {
                     handle: handle?,
                     context: context.clone(),
                     nccl: None,
+                    served_nccl: OnceLock::new(),
                 });
             }
         };
-        Err(Error::Code(name, problem))
+        Err(Error::Code(name, problem).into())
     }
 
     /// The bytes of a variable, if it has one of that name. The context is current and idle.
@@ -114,7 +117,7 @@ impl Image {
             };
             Ok(Entry::new(symbol.to_string_lossy().into_owned()))
         };
-        let entries: Result<_, _> = functions.into_iter().map(entry).collect();
+        let entries: Result<_, DriverError> = functions.into_iter().map(entry).collect();
         entries.map(Some)
     }
 

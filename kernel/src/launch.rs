@@ -1,18 +1,17 @@
 //! One launch of a kernel.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig};
-use gpucomm_bootstrap::backend::{ForeignGraph, Operation};
-use gpucomm_buffer::{Buffer, BufferMut, Lease};
-use smallvec::SmallVec;
+use gpucomm_bootstrap::backend::ForeignGraph;
+use gpucomm_buffer::{Buffer, BufferMut};
 
-use crate::arguments::{self, Argument, Memory};
-use crate::backend::{Handle, Host, Party, Site};
-use crate::error::Result;
+use crate::arguments::{Arguments, Lender, Recycled};
+use crate::backend::{Handle, Host, Key, Leases, OWNER, Party, Site};
+use crate::driver::Config;
+use crate::error::{Error, Result};
 use crate::function::{Function, Mode};
 use crate::module::{Kernel, Loaded};
 
@@ -24,19 +23,22 @@ use crate::module::{Kernel, Loaded};
 pub struct Launch<'a, H> {
     kernel: &'a Kernel<H>,
     stream: &'a Arc<CudaStream>,
-    arguments: Vec<Argument<'a>>,
+    arguments: Recycled<'a>,
     mode: Mode,
 }
 
 impl<H: Host> Kernel<H> {
     /// Begins a launch on `stream`. Add the arguments in the kernel's order.
-    #[inline]
+    #[inline(always)]
     pub fn launch_builder<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Launch<'a, H> {
-        let parameters = self.function.parameters.as_deref().unwrap_or_default();
+        let mut arguments = Recycled::new();
+        if let Some(owner) = &self.module.owner {
+            arguments.involve(OWNER, owner.party());
+        }
         Launch {
             kernel: self,
             stream,
-            arguments: Vec::with_capacity(parameters.len()),
+            arguments,
             mode: Mode::default(),
         }
     }
@@ -44,44 +46,55 @@ impl<H: Host> Kernel<H> {
 
 impl<'a, H: Host> Launch<'a, H> {
     /// Adds a number, or any other value that cudarc can pass.
+    #[inline(always)]
     pub fn value<T: DeviceRepr>(self, value: &'a T) -> Self {
-        self.with(Argument::Value(ptr::from_ref(value).cast(), size_of::<T>()))
+        self.with_bytes(ptr::from_ref(value).cast(), size_of::<T>())
     }
 
     /// Adds a `#[repr(C)]` struct, by value. Name the buffers that it points to with
     /// [`reads`](Self::reads) and [`writes`](Self::writes).
+    #[inline(always)]
     pub fn structure<T: Copy + 'static>(self, value: &'a T) -> Self {
-        self.with(Argument::Value(ptr::from_ref(value).cast(), size_of::<T>()))
+        self.with_bytes(ptr::from_ref(value).cast(), size_of::<T>())
     }
 
     /// Adds a pointer to symmetric memory, or to other memory that the kernel only reads. Across
     /// streams it is ordered as a read, so two kernels that signal each other there can run at once.
+    #[inline(always)]
     pub fn buffer(self, buffer: &'a impl Buffer) -> Self {
-        self.with(Argument::Pointer(Memory::Read(buffer)))
+        self.with_pointer(Lender::Read(buffer))
     }
 
     /// Adds a pointer to memory that the kernel writes.
+    #[inline(always)]
     pub fn buffer_mut(self, buffer: &'a mut impl BufferMut) -> Self {
-        self.with(Argument::Pointer(Memory::Write(buffer)))
+        self.with_pointer(Lender::Write(buffer))
     }
 
     /// Keeps and orders a buffer as [`buffer`](Self::buffer) does, but adds no argument.
+    #[inline(always)]
     pub fn reads(self, buffer: &'a impl Buffer) -> Self {
-        self.with(Argument::Indirect(Memory::Read(buffer)))
+        self.with_loan(Lender::Read(buffer))
     }
 
     /// Keeps and orders a buffer as [`buffer_mut`](Self::buffer_mut) does, but adds no argument.
+    #[inline(always)]
     pub fn writes(self, buffer: &'a mut impl BufferMut) -> Self {
-        self.with(Argument::Indirect(Memory::Write(buffer)))
+        self.with_loan(Lender::Write(buffer))
     }
 
     /// Adds one of NCCL's device communicators as an `ncclDevComm`, or a window as an `ncclWindow_t`.
     /// Across streams, the window's memory is ordered as a write.
-    pub fn handle(self, handle: &'a impl Handle) -> Self {
-        self.with(Argument::Handle(handle))
+    #[inline(always)]
+    pub fn handle(mut self, handle: &'a impl Handle) -> Self {
+        let (party, bytes) = (handle.party(), handle.bytes());
+        self.arguments.involve(party.key(), party);
+        self.with_loan(Lender::Handle(handle))
+            .with_bytes(bytes.as_ptr(), bytes.len())
     }
 
     /// Adds one of NVSHMEM's teams, as an `nvshmem_team_t`.
+    #[inline(always)]
     pub fn team(self, team: &'a H::Team) -> Self
     where
         H::Team: Handle,
@@ -90,6 +103,7 @@ impl<'a, H: Host> Launch<'a, H> {
     }
 
     /// Runs the blocks in clusters of this shape, which must divide the grid. Needs Hopper or newer.
+    #[inline(always)]
     pub fn cluster(mut self, blocks: (u32, u32, u32)) -> Self {
         self.mode.cluster = Some(blocks.into());
         self
@@ -97,6 +111,7 @@ impl<'a, H: Host> Launch<'a, H> {
 
     /// Runs all blocks at once, so that they may wait for each other. A grid above
     /// [`Kernel::max_blocks`] is refused. A collective launch is always cooperative.
+    #[inline(always)]
     pub fn cooperative(mut self) -> Self {
         self.mode.is_cooperative = true;
         self
@@ -104,6 +119,7 @@ impl<'a, H: Host> Launch<'a, H> {
 
     /// Lets the kernel start before the one ahead of it on the stream has ended: a programmatic
     /// dependent launch. It must call `cudaGridDependencySynchronize` before it uses that one's memory.
+    #[inline(always)]
     pub fn programmatic(mut self) -> Self {
         self.mode.is_programmatic = true;
         self
@@ -121,7 +137,7 @@ impl<'a, H: Host> Launch<'a, H> {
     /// Fails, having changed nothing, if the number or the sizes of the arguments are not the kernel's,
     /// the GPU cannot run `config`, or the stream or a buffer belongs to another CUDA context. It
     /// also has the common errors of the libraries that it uses.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn launch(self, config: LaunchConfig) -> Result<(), H::Error> {
         // SAFETY: the caller's promises are the same.
         Ok(unsafe { self.submit(None, config) }?)
@@ -141,159 +157,130 @@ impl<'a, H: Host> Launch<'a, H> {
     ///
     /// As for [`Launch::launch`], and if the grid has more blocks than can run at once.
     #[doc(alias = "nvshmemx_collective_launch")]
-    #[inline]
+    #[inline(always)]
     pub unsafe fn launch_collective(
         self,
         team: &H::Team,
         config: LaunchConfig,
     ) -> Result<(), H::Error> {
+        let mut launch = self.cooperative();
+        // SAFETY: the launch is gone when this call returns, and so within the borrow.
+        let party = unsafe { std::mem::transmute::<&dyn Party, &'a dyn Party>(team) };
+        launch.arguments.involve(team.key(), party);
         // SAFETY: the caller's promises are the same.
-        Ok(unsafe { self.cooperative().submit(Some(team), config) }?)
+        Ok(unsafe { launch.submit(Some(team.key()), config) }?)
     }
 
-    #[inline]
-    fn with(mut self, argument: Argument<'a>) -> Self {
-        self.arguments.push(argument);
+    #[inline(always)]
+    fn with_bytes(mut self, start: *const u8, len: usize) -> Self {
+        let parameters = self.kernel.function.parameters.as_deref();
+        (self.arguments).push(parameters.unwrap_or_default(), start.cast(), len);
+        self
+    }
+
+    #[inline(always)]
+    fn with_pointer(mut self, memory: Lender<'a>) -> Self {
+        let place = self.arguments.pointers.len();
+        self.arguments.borrow(memory, Some(place));
+        self.with_bytes(ptr::null(), size_of::<CUdeviceptr>())
+    }
+
+    #[inline(always)]
+    fn with_loan(mut self, lender: Lender<'a>) -> Self {
+        self.arguments.borrow(lender, None);
         self
     }
 
     /// # Safety
     ///
     /// As for [`Launch::launch`].
-    unsafe fn submit(self, team: Option<&dyn Party>, config: LaunchConfig) -> Result<()> {
-        let (module, function, stream) = (&self.kernel.module, &*self.kernel.function, self.stream);
-        let parties = parties(module, team, &self.arguments);
-        (parties.iter()).try_for_each(|party| party.check(function.name, stream))?;
-        module.bind()?;
-        check(module, function, stream, &self.arguments)?;
-        function.check(config, self.mode)?;
-
-        let site = Site {
-            kernel: function.name,
-            image: &module.image,
-            stream,
-            // SAFETY: the stream is borrowed, and none of the program's code runs from here on.
-            graph: unsafe { ForeignGraph::of(stream.cu_stream()) }?,
+    #[inline(always)]
+    unsafe fn submit(mut self, team: Option<Key>, config: LaunchConfig) -> Result<()> {
+        let (module, function) = (&self.kernel.module, &*self.kernel.function);
+        let mut config = Config {
+            grid: config.grid_dim.into(),
+            block: config.block_dim.into(),
+            shared_bytes: config.shared_mem_bytes,
+            stream: self.stream.cu_stream(),
+            attributes: ptr::null(),
+            attribute_count: 0,
         };
-        let allows_slices = site.graph.is_some() && parties.iter().any(|it| it.allows_slices());
-        let mut leases = SmallVec::<[Lease<'_>; 4]>::new();
-        let mut values = SmallVec::<[Value; 16]>::new();
-        for argument in self.arguments {
-            match argument {
-                Argument::Value(value, _) => values.push(Value::At(value)),
-                Argument::Handle(handle) => {
-                    values.push(Value::At(handle.bytes().as_ptr().cast()));
-                    leases.extend(handle.lend(&site)?);
-                }
-                Argument::Pointer(memory) => {
-                    let lease = memory.lend(&site, allows_slices)?;
-                    values.push(Value::Address(lease.ptr()));
-                    leases.push(lease);
-                }
-                Argument::Indirect(memory) => leases.push(memory.lend(&site, allows_slices)?),
-            }
-        }
-        if let Some(graph) = &site.graph {
-            (parties.iter()).try_for_each(|party| party.enter_graph(&site, graph))?;
-            graph.keep(module.clone())?;
-        }
-
-        let mut pointers: SmallVec<[_; 16]> = values.iter().map(Value::as_ptr).collect();
-        let collective = team.map(|team| (team.key(), Operation::named(function.name)));
-        submit_to_all(&parties, &site, collective, &mut || {
-            leases.iter_mut().for_each(Lease::confirm);
-            // SAFETY: the caller vouches for the kernel and its arguments. The leases and the parties
-            // keep what those point to, and the module is unloaded only after the GPU has drained.
-            Ok(unsafe { function.launch(config, self.mode, stream.cu_stream(), &mut pointers) }?)
-        })
+        let (arguments, how) = (&mut *self.arguments, (&mut config, &self.mode));
+        // SAFETY: the caller's promises are the same.
+        unsafe { submit(module, function, self.stream, arguments, team, how) }
     }
 }
 
-/// What a parameter is given.
-enum Value {
-    At(*const c_void),
-    Address(CUdeviceptr),
-}
-
-impl Value {
-    #[inline]
-    fn as_ptr(&self) -> *mut c_void {
-        match self {
-            Self::At(value) => value.cast_mut(),
-            Self::Address(address) => ptr::from_ref(address).cast_mut().cast(),
-        }
-    }
-}
-
-/// All that the launch is work of, once each and in the order of their locks. The team of a collective
-/// stands for the others that have its key.
+/// `team` is the party whose collective it is.
+///
+/// # Safety
+///
+/// As for [`Launch::launch`].
 #[inline]
-fn parties<'a, 'borrows: 'a>(
-    module: &'a Loaded,
-    team: Option<&'a dyn Party>,
-    arguments: &[Argument<'borrows>],
-) -> SmallVec<[&'a dyn Party; 4]> {
-    let mut all = SmallVec::<[&dyn Party; 4]>::new();
-    let mut add = |party: &'a dyn Party| {
-        if let Err(at) = all.binary_search_by(|known| known.key().cmp(&party.key())) {
-            all.insert(at, party);
-        }
-    };
-    team.into_iter().for_each(&mut add);
-    module.owner.iter().for_each(|owner| add(owner.party()));
-    for argument in arguments {
-        if let Argument::Handle(handle) = argument {
-            add(handle.party());
-        }
-    }
-    all
-}
-
-#[inline]
-fn check(
-    module: &Loaded,
+unsafe fn submit<'a>(
+    module: &'a Arc<Loaded>,
     function: &Function,
-    stream: &CudaStream,
-    arguments: &[Argument<'_>],
+    stream: &'a Arc<CudaStream>,
+    arguments: &mut Arguments<'a>,
+    team: Option<Key>,
+    (config, mode): (&mut Config, &Mode),
 ) -> Result<()> {
     let (ours, theirs) = (&module.image.context, stream.context());
     if ours.cu_ctx() != theirs.cu_ctx() {
-        let (ours, theirs) = (ours.ordinal(), theirs.ordinal());
-        return Err(function.refusal(format!(
-            "it is loaded in a context on GPU {ours}, and the stream belongs to another on GPU \
-             {theirs}; load the code there too"
-        )));
+        return Err(Error::WrongDevice(theirs.ordinal(), ours.ordinal()).into());
     }
-    let given = arguments.iter().filter_map(Argument::size);
-    match &function.parameters {
-        Some(wanted) if !given.clone().eq(wanted.iter().copied()) => {
-            Err(function.refusal(arguments::mismatch(wanted, &Vec::from_iter(given))))
-        }
-        _ => Ok(()),
+    if let Some(problem) = (function.parameters.as_deref()).and_then(|it| arguments.mismatch(it)) {
+        return Err(function.refusal(problem));
     }
+    module.bind()?;
+    function.check(config, mode)?;
+
+    // SAFETY: the stream is borrowed, and none of the program's code runs from here on.
+    let graph = unsafe { ForeignGraph::of(stream.cu_stream()) }?;
+    let site = Site {
+        kernel: function.name,
+        image: &module.image,
+        stream,
+        allows_slices: graph.is_some() && arguments.parties.iter().any(|it| it.1.allows_slices()),
+        graph,
+    };
+    let mut leases = Leases::default();
+    arguments.lend(&site, &mut leases)?;
+    let (parties, pointers) = (&arguments.parties, &mut arguments.pointers);
+    if let Some(graph) = &site.graph {
+        (parties.iter()).try_for_each(|(_, party)| party.enter_graph(&site, graph))?;
+        graph.keep(module.clone())?;
+    }
+    submit_to_all(parties, &site, team, &mut || {
+        leases.confirm();
+        // SAFETY: the caller vouches for the kernel and its arguments. The leases and the parties keep
+        // what those point to, and the module is unloaded only after the GPU has drained.
+        Ok(unsafe { function.launch(config, mode, pointers) }?)
+    })
 }
 
-/// Runs `launch` inside the submission of each party. One of them may have it as a `collective`.
+/// Runs `launch` inside the submission of each party.
+#[inline]
 fn submit_to_all(
-    parties: &[&dyn Party],
+    parties: &[(Key, &dyn Party)],
     site: &Site<'_>,
-    collective: Option<((usize, usize), Operation)>,
+    team: Option<Key>,
     launch: &mut dyn FnMut() -> Result<()>,
 ) -> Result<()> {
-    let Some((party, rest)) = parties.split_first() else {
-        return launch();
-    };
-    let own = collective.and_then(|(key, operation)| (key == party.key()).then_some(operation));
-    party.submit(site, own, &mut || {
-        submit_to_all(rest, site, collective, launch)
-    })
+    match parties {
+        [] => launch(),
+        [(key, only)] => only.submit(site, team == Some(*key), launch),
+        [(key, first), rest @ ..] => first.submit(site, team == Some(*key), &mut || {
+            submit_to_all(rest, site, team, launch)
+        }),
+    }
 }
 
 impl<H> fmt::Debug for Launch<'_, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Launch")
             .field("kernel", self.kernel)
-            .field("arguments", &self.arguments.len())
+            .field("arguments", &self.arguments.pointers.len())
             .finish_non_exhaustive()
     }
 }

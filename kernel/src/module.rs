@@ -53,10 +53,10 @@ impl<H: Host> Module<H> {
         if code.is_empty() {
             let problem = "it was not compiled; install nvcc and the library's headers, then \
                            build again";
-            return Err(Error::Code(code.name, problem.into()).into());
+            return Err(Box::new(Error::Code(code.name, problem.into())).into());
         }
         let (context, channel) = host.place();
-        channel.check().map_err(Error::from)?;
+        channel.check().map_err(Box::<Error>::from)?;
         Image::unload_retired(context, || host.drain())?;
         let _guard = channel.uninterruptible("loading device code");
         let mut loaded = Loaded::new(Image::load(context, code)?)?;
@@ -96,8 +96,7 @@ impl<H: Host> Kernel<H> {
     #[doc(alias = "nvshmemx_collective_launch_query_gridsize")]
     pub fn max_blocks(&self, threads: u32, shared_mem_bytes: u32) -> Result<u32, H::Error> {
         self.module.bind()?;
-        let shape = self.function.shape(threads, shared_mem_bytes, None);
-        Ok(self.function.prepare(shape)?)
+        Ok(self.function.prepare(threads, shared_mem_bytes, None)?)
     }
 
     /// The driver's handle, for setting attributes. It is valid while `self` exists.
@@ -131,7 +130,7 @@ impl Loaded {
     }
 
     /// Makes the context current.
-    #[inline]
+    #[inline(always)]
     pub fn bind(&self) -> Result<()> {
         if forked() {
             return Err(gpucomm_bootstrap::Error::Forked.into());

@@ -189,10 +189,11 @@ pub enum Error {
     },
 }
 
-impl From<KernelError> for Error {
+impl From<Box<KernelError>> for Error {
     #[cold]
-    fn from(error: KernelError) -> Self {
-        match error {
+    fn from(error: Box<KernelError>) -> Self {
+        match *error {
+            error @ KernelError::WrongDevice(..) => Self::usage("a launch", error.to_string()),
             KernelError::Job(error) => error.into(),
             KernelError::Buffer(error) => error.into(),
             KernelError::Cuda(error) => error.into(),
@@ -207,13 +208,13 @@ impl From<KernelError> for Error {
 }
 
 /// A launch may involve both libraries, so these errors must keep their kind in the other's.
-impl From<Error> for KernelError {
+impl From<Error> for Box<KernelError> {
     #[cold]
     fn from(error: Error) -> Self {
         match error {
             Error::Job(error) => error.into(),
             Error::Cuda(error) => error.into(),
-            error => Self::Library(Box::new(error)),
+            error => Self::new(KernelError::Library(Box::new(error))),
         }
     }
 }

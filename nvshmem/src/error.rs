@@ -323,10 +323,11 @@ impl From<gpucomm_buffer::Error> for Error {
     }
 }
 
-impl From<KernelError> for Error {
+impl From<Box<KernelError>> for Error {
     #[cold]
-    fn from(error: KernelError) -> Self {
-        match error {
+    fn from(error: Box<KernelError>) -> Self {
+        match *error {
+            KernelError::WrongDevice(stream, world) => Self::WrongDevice { stream, world },
             KernelError::Job(error) => error.into(),
             KernelError::Buffer(error) => error.into(),
             KernelError::Cuda(error) => error.into(),
@@ -341,13 +342,13 @@ impl From<KernelError> for Error {
 }
 
 /// A launch may involve both libraries, so these errors must keep their kind in the other's.
-impl From<Error> for KernelError {
+impl From<Error> for Box<KernelError> {
     #[cold]
     fn from(error: Error) -> Self {
         match error {
             Error::Job(error) => error.into(),
             Error::Cuda(error) => error.into(),
-            error => Self::Library(Box::new(error)),
+            error => Self::new(KernelError::Library(Box::new(error))),
         }
     }
 }

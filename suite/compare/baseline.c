@@ -1,10 +1,8 @@
 /* The C side of the comparison. As a program it starts NCCL and computes one sum. As a shared
  * library it gives `compare` plain loops to run on the same communicator, stream and buffers. */
 
-#include <cuda.h>
 #include <cuda_runtime.h>
 #include <nccl.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -49,12 +47,6 @@ void put(const struct work *w) {
 
 void barrier(const struct work *w) {
     for (size_t call = 0; call < w->calls; call++) nvshmemx_barrier_all_on_stream(w->stream);
-}
-
-void launch(CUfunction kernel, CUstream stream, void **arguments, bool is_cooperative, size_t calls) {
-    CUlaunchAttribute cooperative = {.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
-    CUlaunchConfig config = {1, 1, 1, 32, 1, 1, 0, stream, &cooperative, is_cooperative};
-    for (size_t call = 0; call < calls; call++) CHECK(cuLaunchKernelEx(&config, kernel, arguments, NULL));
 }
 
 #ifdef PROGRAM

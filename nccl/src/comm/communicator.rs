@@ -150,21 +150,15 @@ impl Communicator {
     /// ```
     pub fn with_stream(&self, stream: &Arc<CudaStream>) -> Result<Self> {
         self.core.check_process()?;
-        self.check_stream("with_stream", stream)?;
-        Ok(self.with_op_stream(OpStream::new(stream)))
-    }
-
-    #[inline]
-    pub(crate) fn check_stream(&self, name: &'static str, stream: &CudaStream) -> Result<()> {
         if stream.context() != &self.core.context {
             let (theirs, ours) = (stream.context().ordinal(), self.core.context.ordinal());
             let problem = format!(
                 "the stream belongs to a context on GPU {theirs} and the communicator to another \
                  on GPU {ours}; make the stream from `comm.stream().context()`"
             );
-            return Err(Error::usage(name, problem));
+            return Err(Error::usage("with_stream", problem));
         }
-        Ok(())
+        Ok(self.with_op_stream(OpStream::new(stream)))
     }
 
     pub(crate) fn with_op_stream(&self, op_stream: OpStream) -> Self {

@@ -44,6 +44,7 @@ impl Core {
             .transpose()
     }
 
+    #[inline]
     fn family_key(&self) -> usize {
         self.sharing
             .lock

@@ -4,8 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use gpucomm_buffer::Lease;
-use gpucomm_kernel::backend::{self, Host, Party, Site};
+use gpucomm_kernel::backend::{self, Host, Leases, Party, Site};
 use gpucomm_kernel::{Handle, Module};
 use nccl_sys::ncclResult_t;
 
@@ -27,7 +26,7 @@ pub struct DeviceCommunicator {
     raw: Arc<RawDevice>,
     size: usize,
     /// The release whose layout it has.
-    release: Version,
+    release: u32,
     teams: [DeviceTeam; 3],
     pub(super) has_multimem: bool,
     pub(super) comm: Communicator,
@@ -105,7 +104,7 @@ impl Communicator {
         Ok(DeviceCommunicator {
             raw,
             size,
-            release: layout.release,
+            release: Layout::release_of(module.image(), library)?,
             teams,
             has_multimem: requirements.has_multimem(),
             comm: self.clone(),
@@ -134,27 +133,29 @@ impl DeviceCommunicator {
 }
 
 impl Handle for DeviceCommunicator {
+    #[inline]
     fn bytes(&self) -> &[u8] {
         // SAFETY: the words hold that many bytes, and nothing writes them any more.
         unsafe { std::slice::from_raw_parts(self.raw.words.as_ptr().cast(), self.size) }
     }
 
+    #[inline]
     fn party(&self) -> &dyn Party {
         &self.comm
     }
 
     /// It is released only after the communicator's work, and its graphs.
-    fn lend<'a>(&'a self, site: &Site<'a>) -> backend::Result<Option<Lease<'a>>> {
-        let theirs = Layout::of(site.image, self.comm.core.raw.library.version())?.release;
+    fn lend<'a>(&'a self, site: &Site<'a>, _: &mut Leases<'a>) -> backend::Result<()> {
+        let theirs = Layout::release_of(site.image, self.comm.core.raw.library)?;
         if theirs != self.release {
+            let [theirs, ours] = [theirs, self.release].map(Version::from_nccl_code);
             let problem = format!(
                 "it was built against NCCL {theirs}, and the device communicator is for code of \
-                 {}; make one for this module",
-                self.release
+                 {ours}; make one for this module"
             );
             return Err(Error::usage(site.kernel, problem).into());
         }
-        Ok(None)
+        Ok(())
     }
 }
 

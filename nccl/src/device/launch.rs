@@ -1,12 +1,11 @@
 //! Loading device code for a communicator, and a launch as its work.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaContext;
 use gpucomm_bootstrap::backend::{Channel, ForeignGraph, Operation};
-use gpucomm_kernel::backend::{self, Host, Image, Owner, Party, Site};
+use gpucomm_kernel::backend::{self, Host, Image, Key, Owner, Party, Site};
 
 use super::layout::Layout;
 use crate::ops::abandon;
@@ -38,24 +37,10 @@ impl Host for Communicator {
     }
 }
 
-impl Communicator {
-    #[inline]
-    fn on(&self, stream: &Arc<CudaStream>) -> Result<Cow<'_, Self>> {
-        match self.op_stream.raw == stream.cu_stream() && !self.op_stream.is_borrowed() {
-            true => Ok(Cow::Borrowed(self)),
-            false => self.with_stream(stream).map(Cow::Owned),
-        }
-    }
-}
-
 impl Party for Communicator {
-    fn key(&self) -> (usize, usize) {
+    #[inline]
+    fn key(&self) -> Key {
         self.core.lock_key()
-    }
-
-    fn check(&self, kernel: &'static str, stream: &CudaStream) -> backend::Result<()> {
-        self.core.check_ready(kernel)?;
-        Ok(self.check_stream(kernel, stream)?)
     }
 
     fn allows_slices(&self) -> bool {
@@ -63,27 +48,40 @@ impl Party for Communicator {
     }
 
     fn enter_graph(&self, site: &Site<'_>, graph: &ForeignGraph) -> backend::Result<()> {
-        Ok(Self::enter_graph(&*self.on(site.stream)?, graph)?)
+        Ok(Self::enter_graph(&self.with_stream(site.stream)?, graph)?)
     }
 
     fn submit(
         &self,
         site: &Site<'_>,
-        operation: Option<Operation>,
+        is_collective: bool,
         launch: &mut dyn FnMut() -> backend::Result<()>,
     ) -> backend::Result<()> {
-        let (comm, core, is_captured) = (self.on(site.stream)?, &*self.core, site.graph.is_some());
+        if !Arc::ptr_eq(self.stream(), site.stream) || self.op_stream.is_borrowed() {
+            return self
+                .with_stream(site.stream)?
+                .submit(site, is_collective, launch);
+        }
+        let (core, is_captured) = (&*self.core, site.graph.is_some());
+        core.check_ready(site.kernel)?;
         // NCCL is not called, so the family's lock is not needed.
-        let launched = core.locked_alone(site.kernel, || {
-            core.has_kernels.store(true, Relaxed);
-            operation.map_or(Ok(()), |operation| core.channel.begin(operation))?;
-            comm.before_launch(is_captured)?;
-            launch()?;
-            comm.after_launch(is_captured)
-        });
-        Ok(launched.map_err(|error| match operation {
-            Some(_) => abandon([core], error),
-            None => error,
-        })?)
+        let launched = core.locked_alone(
+            site.kernel,
+            #[inline(always)]
+            || {
+                core.has_kernels.store(true, Relaxed);
+                if is_collective {
+                    core.channel.begin(Operation::named(site.kernel))?;
+                }
+                self.before_launch(is_captured)?;
+                launch()?;
+                self.after_launch(is_captured)
+            },
+        );
+        match launched {
+            Ok(()) => Ok(()),
+            Err(error) if is_collective => Err(abandon([core], error).into()),
+            Err(error) => Err(error.into()),
+        }
     }
 }

@@ -5,7 +5,7 @@
 use std::ffi::c_void;
 
 use gpucomm_kernel::backend::Image;
-use gpucomm_locate::Version;
+use gpucomm_locate::{Loaded, Version};
 
 use crate::{Error, Result};
 
@@ -26,7 +26,7 @@ pub(super) struct Layout<'a> {
     /// The code's name, for messages.
     code: &'static str,
     bytes: &'a [u8],
-    pub release: Version,
+    release: Version,
 }
 
 /// One of NCCL's structs, aligned for any of them.
@@ -38,7 +38,6 @@ pub(super) struct Struct<'a> {
 
 impl<'a> Layout<'a> {
     /// Fails unless the code was built for NCCL, and `loaded` can run it.
-    #[inline]
     pub fn of(image: &'a Image, loaded: Version) -> Result<Self> {
         Self::new(
             image.name,
@@ -47,7 +46,16 @@ impl<'a> Layout<'a> {
         )
     }
 
+    /// As [`Layout::of`], for each launch. It gives only a number for the release.
     #[inline]
+    pub fn release_of(image: &Image, loaded: &Loaded) -> Result<u32> {
+        if let Some(&release) = image.served_nccl.get() {
+            return Ok(release);
+        }
+        let (release, _) = Layout::of(image, loaded.version())?.require("release")?;
+        Ok(*image.served_nccl.get_or_init(|| release as u32))
+    }
+
     fn new(code: &'static str, bytes: &'a [u8], loaded: Version) -> Result<Self> {
         let refusal = |problem| {
             Err(Error::DeviceCode {
@@ -122,7 +130,6 @@ impl<'a> Layout<'a> {
     }
 }
 
-#[inline]
 fn entries(bytes: &[u8]) -> impl Iterator<Item = (&[u8], usize, usize)> {
     let all = bytes.as_chunks::<ENTRY_BYTES>().0.iter();
     all.take_while(|entry| entry[0] != 0).map(|entry| {

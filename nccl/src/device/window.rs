@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::ptr::{self, null_mut};
 use std::sync::Arc;
 
-use gpucomm_buffer::{Element, Lease};
+use gpucomm_buffer::Element;
 use gpucomm_kernel::Handle;
-use gpucomm_kernel::backend::{self, Party, Site};
+use gpucomm_kernel::backend::{self, Leases, Party, Site};
 
 use super::layout::Layout;
 use super::{DeviceCommunicator, ffi};
@@ -65,26 +65,26 @@ impl<T: Element> Window<T> {
 }
 
 impl<T: Element> Handle for Window<T> {
+    #[inline]
     fn bytes(&self) -> &[u8] {
         let window = &self.window;
         // SAFETY: an address has no padding.
         unsafe { std::slice::from_raw_parts(ptr::from_ref(window).cast(), size_of_val(window)) }
     }
 
+    #[inline]
     fn party(&self) -> &dyn Party {
         &self.comm
     }
 
     /// It is released only after the communicator's work, and its graphs.
-    fn lend<'a>(&'a self, site: &Site<'a>) -> backend::Result<Option<Lease<'a>>> {
+    fn lend<'a>(&'a self, site: &Site<'a>, leases: &mut Leases<'a>) -> backend::Result<()> {
         self.raw(site.kernel)?;
-        Layout::of(site.image, self.comm.core.raw.library.version())?;
-        Ok(match site.graph {
-            None => Some(self.region.lease(site.stream)?.tentative()),
-            Some(_) => self
-                .region
-                .admit_to_graph(site.stream, true)
-                .map(|()| None)?,
-        })
+        Layout::release_of(site.image, self.comm.core.raw.library)?;
+        match site.graph {
+            None => _ = leases.keep(self.region.lease(site.stream)?),
+            Some(_) => self.region.admit_to_graph(site.stream, true)?,
+        }
+        Ok(())
     }
 }

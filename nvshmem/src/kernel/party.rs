@@ -2,17 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::backend::{ForeignGraph, Operation};
-use gpucomm_buffer::Lease;
 use gpucomm_kernel::Handle;
-use gpucomm_kernel::backend::{Party, Result, Site};
+use gpucomm_kernel::backend::{Key, Leases, OWNER, Party, Result, Site};
 
 use crate::runtime::{SIGNALS, Target};
 use crate::{Team, World};
-
-/// The library's lock comes after those of NCCL's communicators.
-const KEY: (usize, usize) = (usize::MAX, 0);
 
 #[inline]
 fn target<'a>(world: &'a World, site: &Site<'a>) -> Target<'a> {
@@ -24,13 +19,9 @@ fn target<'a>(world: &'a World, site: &Site<'a>) -> Target<'a> {
 }
 
 impl Party for World {
-    fn key(&self) -> (usize, usize) {
-        KEY
-    }
-
-    fn check(&self, _: &'static str, stream: &CudaStream) -> Result<()> {
-        self.runtime.channel.check()?;
-        Ok(self.runtime.check_stream(stream)?)
+    #[inline]
+    fn key(&self) -> Key {
+        OWNER
     }
 
     fn allows_slices(&self) -> bool {
@@ -44,20 +35,18 @@ impl Party for World {
     fn submit(
         &self,
         site: &Site<'_>,
-        _: Option<Operation>,
+        _: bool,
         launch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
+        self.runtime.channel.check()?;
         Ok(target(self, site).enqueue(SIGNALS, |_| Ok(launch()?))?)
     }
 }
 
 impl Party for Team {
-    fn key(&self) -> (usize, usize) {
-        KEY
-    }
-
-    fn check(&self, kernel: &'static str, stream: &CudaStream) -> Result<()> {
-        Party::check(&self.world, kernel, stream)
+    #[inline]
+    fn key(&self) -> Key {
+        OWNER
     }
 
     fn allows_slices(&self) -> bool {
@@ -72,18 +61,20 @@ impl Party for Team {
     fn submit(
         &self,
         site: &Site<'_>,
-        operation: Option<Operation>,
+        is_collective: bool,
         launch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
-        let Some(operation) = operation else {
-            return self.world.submit(site, None, launch);
-        };
-        let target = target(&self.world, site);
+        if !is_collective {
+            return self.world.submit(site, false, launch);
+        }
+        self.world.runtime.channel.check()?;
+        let (operation, target) = (Operation::named(site.kernel), target(&self.world, site));
         Ok((self.state).submit_broadcast(operation, target, |_| Ok(launch()?))?)
     }
 }
 
 impl Handle for Team {
+    #[inline]
     fn bytes(&self) -> &[u8] {
         let handle = &self.state.handle;
         // SAFETY: an integer has no padding.
@@ -92,13 +83,14 @@ impl Handle for Team {
         }
     }
 
+    #[inline]
     fn party(&self) -> &dyn Party {
         &self.world
     }
 
-    fn lend<'a>(&'a self, site: &Site<'a>) -> Result<Option<Lease<'a>>> {
+    fn lend<'a>(&'a self, site: &Site<'a>, _: &mut Leases<'a>) -> Result<()> {
         // A team is destroyed only once the GPU has drained.
         (site.graph.iter()).try_for_each(|graph| graph.keep(self.clone()))?;
-        Ok(None)
+        Ok(())
     }
 }

@@ -84,7 +84,7 @@ unsafe impl<T: Element> Buffer for Symmetric<T> {
         self.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn lease<'a>(&'a self, stream: &'a CudaStream) -> Result<Lease<'a>, gpucomm_buffer::Error> {
         // SAFETY: the part holds `T`s.
         unsafe { self.part.lease(stream, false, T::TYPE) }
@@ -103,7 +103,7 @@ unsafe impl<T: Element> Buffer for Symmetric<T> {
 
 // SAFETY: every bit pattern is a valid `Element`.
 unsafe impl<T: Element> BufferMut for Symmetric<T> {
-    #[inline]
+    #[inline(always)]
     fn lease_mut<'a>(
         &'a mut self,
         stream: &'a CudaStream,

@@ -200,6 +200,7 @@ impl Runtime {
 
     /// Runs a step that the other PEs take too. They would wait for ever for a PE that gives up
     /// half way, so an error fails the job.
+    #[inline(always)]
     pub fn in_step<T>(&self, step: impl FnOnce() -> Result<T>) -> Result<T> {
         step().inspect_err(|error| self.channel.fail(&error.to_string()))
     }

@@ -55,21 +55,15 @@ impl Runtime {
     #[inline]
     fn target<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Result<Target<'a>> {
         self.bind()?;
-        self.check_stream(stream)?;
+        if stream.context().cu_ctx() != self.context.cu_ctx() {
+            let (stream, world) = (stream.context().ordinal(), self.context.ordinal());
+            return Err(Error::WrongDevice { stream, world });
+        }
         Ok(Target {
             runtime: self,
             stream,
             capture: graph_of(stream)?.as_ref().map(ForeignGraph::id),
         })
-    }
-
-    #[inline]
-    pub fn check_stream(&self, stream: &CudaStream) -> Result<()> {
-        if stream.context().cu_ctx() != self.context.cu_ctx() {
-            let (stream, world) = (stream.context().ordinal(), self.context.ordinal());
-            return Err(Error::WrongDevice { stream, world });
-        }
-        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use crate::runtime::{Calls, Target, TeamState};
 
 impl TeamState {
     /// Numbers a collective, orders it after the team's last one, and lets `submit` enqueue it.
-    #[inline]
+    #[inline(always)]
     pub fn submit(
         &self,
         operation: Operation,
@@ -20,6 +20,7 @@ impl TeamState {
 
     /// As [`submit`](Self::submit), for a broadcast or a kernel that may run one. If NVSHMEM runs that
     /// on the node team and the cross-node team, it counts as a collective of theirs too.
+    #[inline]
     pub fn submit_broadcast(
         &self,
         operation: Operation,
@@ -54,21 +55,29 @@ fn submit_on<const N: usize>(
     teams
         .iter()
         .try_for_each(|team| team.channel.begin(operation))?;
-    runtime.in_step(|| {
-        let _guard = teams[0].channel.launching();
-        target.enqueue(Some(number), |calls| {
-            if let Some(capture) = target.capture {
-                runtime.channel.await_agreement()?;
-                submit(calls)?;
-                return (orders.iter_mut()).try_for_each(|it| it.set_captured(stream, capture));
-            }
-            runtime
-                .channel
-                .hold_until_agreed(calls.track(gpu, stream))?;
-            orders
-                .iter_mut()
-                .for_each(|order| order.set(calls.track(gpu, stream), number));
-            submit(calls)
-        })
-    })
+    runtime.in_step(
+        #[inline(always)]
+        || {
+            let _guard = teams[0].channel.launching();
+            target.enqueue(
+                Some(number),
+                #[inline(always)]
+                |calls| {
+                    if let Some(capture) = target.capture {
+                        runtime.channel.await_agreement()?;
+                        submit(calls)?;
+                        return (orders.iter_mut())
+                            .try_for_each(|it| it.set_captured(stream, capture));
+                    }
+                    runtime
+                        .channel
+                        .hold_until_agreed(calls.track(gpu, stream))?;
+                    orders
+                        .iter_mut()
+                        .for_each(|order| order.set(calls.track(gpu, stream), number));
+                    submit(calls)
+                },
+            )
+        },
+    )
 }

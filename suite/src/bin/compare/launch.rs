@@ -1,11 +1,11 @@
 //! The host's cost of launching a kernel.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::path::Path;
 use std::ptr::from_ref;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cudarc::driver::sys::{CUfunction, CUstream};
 use cudarc::driver::{CudaStream, LaunchConfig};
 use gpucomm_kernel::Handle;
@@ -27,8 +27,17 @@ const CONFIG: LaunchConfig = LaunchConfig {
     shared_mem_bytes: 0,
 };
 
-/// `launch` of `baseline.c`.
-type Loop = unsafe extern "C" fn(CUfunction, CUstream, *const *const c_void, bool, usize);
+/// `Loop` of `launch.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Loop {
+    kernel: CUfunction,
+    stream: CUstream,
+    arguments: *const *const c_void,
+    argument_count: usize,
+    calls: usize,
+    is_cooperative: bool,
+}
 
 /// Times only the enqueuing.
 fn on_host<'a>(
@@ -57,23 +66,27 @@ pub fn compare(library: &Path) -> Result<()> {
     let window = comm.window(&mut comm.alloc::<f32>(LEN)?, WindowOptions::symmetric())?;
     let buffer = world.alloc::<f32>(LEN)?;
 
-    // SAFETY: the library is `baseline.c`, which runs nothing when it is loaded.
+    // SAFETY: the library is `launch.cu`, which only registers its kernels when it is loaded.
     let library = unsafe { libloading::Library::new(library) }?;
-    // SAFETY: that is the function's type.
-    let c = *unsafe { library.get::<Loop>("launch") }?;
+    ensure!(
+        device.bytes().len() == 248,
+        "launch.cu is written for NCCL 2.32"
+    );
     let (address, len) = (buffer.as_ptr(), from_ref(&LEN).cast());
     let handles = [device.bytes(), window.bytes()].map(|bytes| bytes.as_ptr().cast());
     let arguments = (
         [from_ref(&address).cast(), len],
         [handles[0], handles[1], len],
     );
-    let in_c = |function, arguments: *const *const c_void, is_cooperative| {
-        let raw = stream.cu_stream();
-        on_host("C", &stream, 1, move || {
+    let in_c = |name, symbol: &str, work: Loop| {
+        // SAFETY: both loops have this type.
+        let run = *unsafe { library.get::<unsafe extern "C" fn(&Loop) -> c_int>(symbol) }?;
+        anyhow::Ok(on_host(name, &stream, 1, move || {
             // SAFETY: the arguments are those of the kernel, which does nothing.
-            unsafe { c(function, raw, arguments, is_cooperative, CALLS) };
+            let status = unsafe { run(&work) };
+            ensure!(status == 0, "{name} failed with status {status}");
             Ok(())
-        })
+        }))
     };
 
     for tracking in ["tracked", "untracked"] {
@@ -110,17 +123,29 @@ pub fn compare(library: &Path) -> Result<()> {
                 (
                     "NVSHMEM",
                     with_buffer.cu_function(),
-                    arguments.0.as_ptr(),
+                    &arguments.0[..],
                     with_nvshmem,
                 ),
                 (
                     "NCCL",
                     with_window.cu_function(),
-                    arguments.1.as_ptr(),
+                    &arguments.1[..],
                     with_nccl,
                 ),
             ] {
-                let contenders = vec![in_c(function, arguments, is_collective), ours];
+                let work = Loop {
+                    kernel: function,
+                    stream: stream.cu_stream(),
+                    arguments: arguments.as_ptr(),
+                    argument_count: arguments.len(),
+                    calls: CALLS,
+                    is_cooperative: is_collective,
+                };
+                let contenders = vec![
+                    in_c("C, driver", "through_driver", work)?,
+                    in_c("C, runtime", "through_runtime", work)?,
+                    ours,
+                ];
                 let work = format!("{name} {kind}, {tracking}");
                 time_in_turns(&job, &work, ROUNDS, CALLS, contenders)?;
             }
