@@ -1,10 +1,9 @@
 //! The GPU of a rank.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, DriverError, sys};
-use parking_lot::Mutex;
 
 use crate::{Error, Result, process};
 
@@ -37,19 +36,22 @@ fn driver() -> Option<&'static libloading::Library> {
     driver.as_ref()
 }
 
-/// The most ranks that were seen to use each GPU of this process.
-static SHARERS: Mutex<BTreeMap<usize, u32>> = Mutex::new(BTreeMap::new());
+/// The most ranks that were seen to use the GPU of `context`. A host has fewer GPUs than this has room for.
+#[inline]
+fn sharers(context: &CudaContext) -> &'static AtomicU32 {
+    static SHARERS: [AtomicU32; 64] = [const { AtomicU32::new(1) }; 64];
+    &SHARERS[context.ordinal() % SHARERS.len()]
+}
 
 /// Notes that this many ranks, this one included, use the GPU of `context`.
 pub fn note_gpu_sharers(context: &CudaContext, ranks: usize) {
-    let mut sharers = SHARERS.lock();
-    let most = sharers.entry(context.ordinal()).or_insert(1);
-    *most = (*most).max(ranks as u32);
+    sharers(context).fetch_max(ranks as u32, Relaxed);
 }
 
 /// How many ranks are known to use the GPU of `context`. It is at least 1.
+#[inline]
 pub fn gpu_sharers(context: &CudaContext) -> u32 {
-    *SHARERS.lock().get(&context.ordinal()).unwrap_or(&1)
+    sharers(context).load(Relaxed)
 }
 
 /// Opens the GPU for a local rank. The driver alone interprets `CUDA_VISIBLE_DEVICES`.

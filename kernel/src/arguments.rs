@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use cudarc::driver::sys::CUdeviceptr;
 use gpucomm_buffer::{Buffer, BufferMut};
@@ -36,7 +36,8 @@ struct Loan<'a> {
 
 pub(crate) enum Lender<'a> {
     Read(&'a dyn Read),
-    Write(&'a mut dyn Write),
+    /// A `&'a mut`, which would make a launch invariant in `'a`.
+    Write(NonNull<dyn Write + 'a>),
     Handle(&'a dyn Handle),
 }
 
@@ -140,7 +141,10 @@ impl<'a> Arguments<'a> {
         for loan in &mut self.loans {
             match loan.lender.take() {
                 Some(Lender::Read(buffer)) => loan.address = buffer.lend(site, leases)?,
-                Some(Lender::Write(buffer)) => loan.address = buffer.lend(site, leases)?,
+                Some(Lender::Write(mut buffer)) => {
+                    // SAFETY: it was borrowed exclusively for `'a`, and is taken only once.
+                    loan.address = unsafe { buffer.as_mut() }.lend(site, leases)?;
+                }
                 Some(Lender::Handle(handle)) => handle.lend(site, leases)?,
                 None => {}
             }

@@ -50,6 +50,9 @@ pub trait Party {
     /// Its place in the order of the locks that [`submit`](Self::submit) takes.
     fn key(&self) -> Key;
 
+    /// Fails if [`submit`](Self::submit) would refuse the launch.
+    fn check(&self, site: &Site<'_>) -> Result<()>;
+
     /// Whether the program has vouched for the slices that a framework captures.
     fn allows_slices(&self) -> bool;
 

@@ -21,6 +21,10 @@ const UNSUPPORTED: DriverError = DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED)
 /// Larger clusters must be asked for.
 const PORTABLE_CLUSTER: u32 = 8;
 
+// These limits are the same on all GPUs.
+const MOST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+const MOST_BLOCK_DEPTH: u32 = 64;
+
 /// The attributes of a launch.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mode {
@@ -60,6 +64,7 @@ pub(crate) struct Function {
     /// The cluster that the source asks for.
     cluster: Option<[u32; 3]>,
     can_cooperate: bool,
+    may_have_mps: bool,
     /// The key of the last shape that it was made ready for, and above that its most blocks.
     ready: AtomicU64,
 }
@@ -70,7 +75,7 @@ unsafe impl Send for Function {}
 unsafe impl Sync for Function {}
 
 impl Function {
-    pub fn find(image: &Image, entry: &Entry) -> Result<Self> {
+    pub fn find(image: &Image, entry: &Entry, name: &str) -> Result<Self> {
         let missing = || {
             let problem = format!(
                 "it has no symbol {:?}. With a driver older than CUDA 12.4, a kernel must be \
@@ -87,12 +92,13 @@ impl Function {
         };
         let cooperative = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
         let mut function = Self {
-            name: intern(&entry.name),
+            name: intern(name),
             handle,
             parameters: parameters(handle)?,
             context: image.context.clone(),
             cluster: None,
             can_cooperate: image.context.attribute(cooperative)? != 0,
+            may_have_mps: device_attribute(&image.context, driver::MPS_ENABLED) != Ok(0),
             ready: AtomicU64::new(0),
         };
         // A driver that lacks clusters refuses the question.
@@ -101,7 +107,7 @@ impl Function {
         Ok(function)
     }
 
-    /// Lets the kernel have this shape. Returns how many such blocks can run at once.
+    /// Lets the kernel have this shape. Returns how many such blocks fit on the GPU.
     #[inline(always)]
     pub fn prepare(
         &self,
@@ -134,19 +140,23 @@ impl Function {
             )));
         }
         self.allow_shared_memory(shape.shared_bytes)?;
-        let blocks = match shape.cluster {
-            None => self.resident_blocks(shape)?,
-            Some(cluster) => self.resident_in_clusters(shape, cluster)?,
-        };
-        // Under MPS the ranks' shares overlap, and a rank's blocks may wait for those of all others.
-        let has_mps = self.device_attribute(driver::MPS_ENABLED) != Ok(0);
-        let sharers = if has_mps {
-            gpu_sharers(&self.context)
-        } else {
-            1
-        };
-        let unit = shape.cluster.map_or(1, volume);
-        Ok(blocks.min((blocks / sharers / unit).max(1) * unit))
+        match shape.cluster {
+            None => Ok(self.resident_blocks(shape)?),
+            Some(cluster) => self.resident_in_clusters(shape, cluster),
+        }
+    }
+
+    /// This rank's part of `blocks`. Under MPS the ranks' shares overlap, and one rank's blocks may wait
+    /// for those of all others.
+    #[inline]
+    pub fn own_part(&self, blocks: u32, cluster: Option<[u32; 3]>) -> u32 {
+        match gpu_sharers(&self.context) {
+            sharers @ 2.. if self.may_have_mps => {
+                let unit = cluster.or(self.cluster).map_or(1, volume);
+                blocks.min((blocks / (sharers * unit)).max(1) * unit)
+            }
+            _ => blocks,
+        }
     }
 
     fn allow_shared_memory(&self, bytes: u32) -> Result<()> {
@@ -211,8 +221,11 @@ impl Function {
         let (grid, threads) = (config.grid, volume(config.block));
         let most = self.prepare(threads, config.shared_bytes, mode.cluster)?;
         let blocks = volume(grid);
-        if blocks == 0 || mode.is_cooperative && blocks > most {
-            return Err(self.too_many(blocks, threads, most));
+        if blocks == 0 || mode.is_cooperative && blocks > self.own_part(most, mode.cluster) {
+            return Err(self.too_many(blocks, threads, self.own_part(most, mode.cluster)));
+        }
+        if config.block[2] > MOST_BLOCK_DEPTH || (0..3).any(|axis| grid[axis] > MOST_GRID[axis]) {
+            return Err(self.too_long(config));
         }
         (mode.cluster.or(self.cluster)).map_or(Ok(()), |cluster| self.check_cluster(grid, cluster))
     }
@@ -222,6 +235,14 @@ impl Function {
         self.refusal(format!(
             "{blocks} blocks of {threads} threads cannot all run at once; this rank's share of the \
              GPU takes 1 to {most}"
+        ))
+    }
+
+    #[cold]
+    fn too_long(&self, Config { grid, block, .. }: &Config) -> Box<Error> {
+        self.refusal(format!(
+            "a grid of {grid:?} blocks of {block:?} threads is too long on one axis; a grid has at \
+             most {MOST_GRID:?} blocks, and a block is at most {MOST_BLOCK_DEPTH} threads deep"
         ))
     }
 
@@ -290,13 +311,13 @@ impl Function {
         unsafe { DRIVER.set_attribute.ok_or(UNSUPPORTED)?(self.handle, attribute, value as c_int) }
             .result()
     }
+}
 
-    fn device_attribute(&self, attribute: c_int) -> Result<c_int, DriverError> {
-        let (get, mut value) = (DRIVER.device_attribute.ok_or(UNSUPPORTED)?, 0);
-        // SAFETY: the device exists, and `value` is writable.
-        unsafe { get(&mut value, attribute, self.context.cu_device()) }.result()?;
-        Ok(value)
-    }
+fn device_attribute(context: &CudaContext, attribute: c_int) -> Result<c_int, DriverError> {
+    let (get, mut value) = (DRIVER.device_attribute.ok_or(UNSUPPORTED)?, 0);
+    // SAFETY: the device exists, and `value` is writable.
+    unsafe { get(&mut value, attribute, context.cu_device()) }.result()?;
+    Ok(value)
 }
 
 #[inline]

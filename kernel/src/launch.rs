@@ -1,5 +1,6 @@
 //! One launch of a kernel.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
@@ -68,7 +69,7 @@ impl<'a, H: Host> Launch<'a, H> {
     /// Adds a pointer to memory that the kernel writes.
     #[inline(always)]
     pub fn buffer_mut(self, buffer: &'a mut impl BufferMut) -> Self {
-        self.with_pointer(Lender::Write(buffer))
+        self.with_pointer(Lender::Write(NonNull::from(buffer)))
     }
 
     /// Keeps and orders a buffer as [`buffer`](Self::buffer) does, but adds no argument.
@@ -80,7 +81,7 @@ impl<'a, H: Host> Launch<'a, H> {
     /// Keeps and orders a buffer as [`buffer_mut`](Self::buffer_mut) does, but adds no argument.
     #[inline(always)]
     pub fn writes(self, buffer: &'a mut impl BufferMut) -> Self {
-        self.with_loan(Lender::Write(buffer))
+        self.with_loan(Lender::Write(NonNull::from(buffer)))
     }
 
     /// Adds one of NCCL's device communicators as an `ncclDevComm`, or a window as an `ncclWindow_t`.
@@ -163,10 +164,8 @@ impl<'a, H: Host> Launch<'a, H> {
         team: &H::Team,
         config: LaunchConfig,
     ) -> Result<(), H::Error> {
-        let mut launch = self.cooperative();
-        // SAFETY: the launch is gone when this call returns, and so within the borrow.
-        let party = unsafe { std::mem::transmute::<&dyn Party, &'a dyn Party>(team) };
-        launch.arguments.involve(team.key(), party);
+        let mut launch: Launch<'_, H> = self.cooperative();
+        launch.arguments.involve(team.key(), team);
         // SAFETY: the caller's promises are the same.
         Ok(unsafe { launch.submit(Some(team.key()), config) }?)
     }
@@ -244,6 +243,10 @@ unsafe fn submit<'a>(
         allows_slices: graph.is_some() && arguments.parties.iter().any(|it| it.1.allows_slices()),
         graph,
     };
+    // One that refused only once another had begun its collective would fail that one.
+    if arguments.parties.len() > 1 {
+        (arguments.parties.iter()).try_for_each(|(_, party)| party.check(&site))?;
+    }
     let mut leases = Leases::default();
     arguments.lend(&site, &mut leases)?;
     let (parties, pointers) = (&arguments.parties, &mut arguments.pointers);

@@ -95,8 +95,27 @@ impl<H: Host> Kernel<H> {
     /// Fails if the kernel cannot have that many threads, or that much dynamic shared memory.
     #[doc(alias = "nvshmemx_collective_launch_query_gridsize")]
     pub fn max_blocks(&self, threads: u32, shared_mem_bytes: u32) -> Result<u32, H::Error> {
+        Ok(self.most(threads, shared_mem_bytes, None)?)
+    }
+
+    /// As [`max_blocks`](Self::max_blocks), for a launch in [clusters](crate::Launch::cluster).
+    ///
+    /// # Errors
+    ///
+    /// Also fails if the GPU cannot run such clusters.
+    pub fn max_blocks_in_clusters(
+        &self,
+        threads: u32,
+        shared_mem_bytes: u32,
+        cluster: (u32, u32, u32),
+    ) -> Result<u32, H::Error> {
+        Ok(self.most(threads, shared_mem_bytes, Some(cluster.into()))?)
+    }
+
+    fn most(&self, threads: u32, shared_bytes: u32, cluster: Option<[u32; 3]>) -> Result<u32> {
         self.module.bind()?;
-        Ok(self.function.prepare(threads, shared_mem_bytes, None)?)
+        let blocks = self.function.prepare(threads, shared_bytes, cluster)?;
+        Ok(self.function.own_part(blocks, cluster))
     }
 
     /// The driver's handle, for setting attributes. It is valid while `self` exists.
@@ -126,7 +145,11 @@ impl Loaded {
             None => Ok(&Entry::new(name.into())),
         };
         let entry = entry.map_err(|problem| Error::Code(self.image.name, problem))?;
-        Function::find(&self.image, entry)
+        Function::find(
+            &self.image,
+            entry,
+            entry.title(self.entries.iter().flatten()),
+        )
     }
 
     /// Makes the context current.

@@ -7,7 +7,7 @@ use cpp_demangle::{DemangleOptions, Symbol};
 pub(crate) struct Entry {
     pub symbol: String,
     /// With its namespaces and template arguments.
-    pub name: String,
+    name: String,
     /// With its parameters too.
     signature: String,
 }
@@ -29,6 +29,14 @@ impl Entry {
             symbol,
             name,
             signature,
+        }
+    }
+
+    /// The shortest text that tells it from `all` others.
+    pub fn title<'a>(&self, all: impl IntoIterator<Item = &'a Self>) -> &str {
+        match all.into_iter().filter(|it| it.name == self.name).count() {
+            0 | 1 => &self.name,
+            _ => &self.signature,
         }
     }
 
@@ -86,12 +94,9 @@ pub(crate) fn find<'a>(entries: &'a [Entry], wanted: &str) -> Result<&'a Entry, 
     }
 }
 
-/// A line for each, with the parameters only of those that are overloaded.
+/// A line for each.
 fn list<'a>(entries: impl Iterator<Item = &'a Entry> + Clone) -> String {
-    let line = |entry: &Entry| match entries.clone().filter(|it| it.name == entry.name).count() {
-        1 => format!("\n  {}", entry.name),
-        _ => format!("\n  {}", entry.signature),
-    };
+    let line = |entry: &Entry| format!("\n  {}", entry.title(entries.clone()));
     let mut lines = Vec::from_iter(entries.clone().map(line));
     lines.sort();
     lines.concat()

@@ -1,6 +1,10 @@
 //! A channel whose operations run on a GPU.
 
-use std::{mem::ManuallyDrop, ops::Deref, sync::Arc};
+use std::{
+    mem::ManuallyDrop,
+    ops::Deref,
+    sync::{Arc, Weak},
+};
 
 use cudarc::driver::CudaContext;
 
@@ -42,6 +46,11 @@ impl GpuChannel {
     #[inline]
     pub fn gpu(&self) -> &GpuUser {
         &self.user
+    }
+
+    /// The same for a thread that outlives the channel. It is gone once that work is over.
+    pub fn weak_gpu(&self) -> Weak<GpuUser> {
+        Arc::downgrade(&self.user)
     }
 
     /// Keeps later work on `stream` from running until the ranks agree on all calls that were begun

@@ -34,6 +34,7 @@ pub(super) fn build(nvcc: &Nvcc<'_>) -> Result<Outcome> {
     outcome.append(nvcc.link(Form::Object, &parts, &linked)?);
 
     parts.push(linked);
+    parts.extend(nvcc.kernel.link_files());
     parts.extend(tools.nvshmem.iter().map(|it| it.device_archive.clone()));
     parts.extend(Some(runtime.join("libcudadevrt.a")).filter(|it| it.is_file()));
     archive(&parts, own, work, name)?;

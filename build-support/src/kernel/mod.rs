@@ -88,7 +88,7 @@ impl Kernel {
         self
     }
 
-    /// Passes an argument to nvcc when it device-links.
+    /// Passes an argument to nvcc when it device-links, such as the path of another archive.
     pub fn link_flag(mut self, flag: impl Into<OsString>) -> Self {
         self.link_flags.push(flag.into());
         self
@@ -207,6 +207,11 @@ impl Kernel {
             "no architecture is given for {name}"
         );
         Ok(())
+    }
+
+    /// The objects and archives among the flags of the link.
+    fn link_files(&self) -> impl Iterator<Item = PathBuf> {
+        (self.link_flags.iter().map(PathBuf::from)).filter(|flag| flag.is_file())
     }
 
     fn own_architectures(&self) -> Result<Option<Vec<Architecture>>> {

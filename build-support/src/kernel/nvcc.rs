@@ -132,7 +132,7 @@ impl<'a> Nvcc<'a> {
     /// Device-links `objects`, with NVSHMEM if it is used.
     pub fn link(&self, form: Form, objects: &[PathBuf], output: &Path) -> Result<Outcome> {
         let archive = self.tools.nvshmem.iter().map(|it| &it.device_archive);
-        let inputs = Vec::from_iter(objects.iter().chain(archive).cloned());
+        let mut inputs = Vec::from_iter(objects.iter().chain(archive).cloned());
         let mut nvcc = self.command(form);
         nvcc.arg("--device-link");
         if let Some(dir) = &self.tools.toolkit.lib_dir {
@@ -140,6 +140,7 @@ impl<'a> Nvcc<'a> {
         }
         nvcc.args(&inputs).args(&self.kernel.link_flags);
         nvcc.arg("-o").arg(output);
+        inputs.extend(self.kernel.link_files());
         let what = format!("link {}", self.kernel.name);
         step::make(&what, &mut nvcc, (output, &self.work), || {
             Some(inputs.clone())

@@ -41,7 +41,9 @@ pub(super) fn make(
     let stamp = work
         .join(output.file_name().unwrap_or_default())
         .with_extension("stamp");
-    let recipe = format!("{command:?} {:?}\n", VARIABLES.map(env::var_os));
+    let matters = |it: &&OsStr| !it.as_encoded_bytes().starts_with(b"--threads=");
+    let arguments = Vec::from_iter(command.get_args().filter(matters));
+    let recipe = format!("{arguments:?} {:?}\n", VARIABLES.map(env::var_os));
     let tool = PathBuf::from(command.get_program());
     let state = |inputs: &[PathBuf]| {
         let files = inputs.iter().map(AsRef::as_ref).chain([&*tool, output]);

@@ -29,8 +29,6 @@ pub(crate) struct Core {
     pub(crate) windows: Mutex<()>,
     /// Whether a buffer or a window has ever been registered.
     pub(crate) has_registered: AtomicBool,
-    /// Whether one of the program's kernels has ever been launched as its work.
-    pub(crate) has_kernels: AtomicBool,
     /// The layout of each live `Buckets`, and its number among those of that layout.
     pub(crate) buckets: Mutex<Vec<Weak<(u64, u32)>>>,
     /// Last, because an exit waits for a teardown only as long as its channel exists.
@@ -80,7 +78,6 @@ impl Core {
             scratch: Mutex::default(),
             windows: Mutex::default(),
             has_registered: AtomicBool::new(false),
-            has_kernels: AtomicBool::new(false),
             buckets: Mutex::default(),
         }))
     }

@@ -52,6 +52,8 @@ pub(crate) struct RawComm {
     /// False for a borrowed communicator, which is never revoked or freed.
     pub(crate) is_owned: bool,
     pub(crate) is_nonblocking: AtomicBool,
+    /// Whether the program has ever launched a kernel of its own as this communicator's work.
+    pub(crate) has_kernels: AtomicBool,
     /// The captured graphs that exist. NCCL's abort and destroy block until there are none.
     pub(crate) graphs: AtomicUsize,
     /// The memory that NCCL knows of, in the order of registration.
@@ -84,6 +86,7 @@ impl RawComm {
             stopped: (Mutex::new(None), Condvar::new()),
             is_owned,
             is_nonblocking: AtomicBool::new(false),
+            has_kernels: AtomicBool::new(false),
             graphs: AtomicUsize::new(0),
             registered: Mutex::new(Vec::new()),
             devices: Mutex::new(Vec::new()),
@@ -253,6 +256,14 @@ impl RawComm {
         }
         (*state, *stopping) = (State::Closed, true);
         drop((state, stopping));
+        // NCCL frees the windows that are left, but not a device communicator's network contexts.
+        for device in std::mem::take(&mut *self.devices.lock()) {
+            // SAFETY: this thread closed the communicator, whose work is over. A failure only leaks.
+            let _ = unsafe {
+                let status = (device.destroy)(self.ptr, device.words.as_ptr().cast());
+                self.poll_until_done("ncclDevCommDestroy", status, || self.check())
+            };
+        }
         // On a non-blocking communicator only finalize reports when the flush is over.
         let flushed = self.library.ncclCommFinalize().map_or(Ok(()), |finalize| {
             // SAFETY: this thread closed it, so no other uses it again.

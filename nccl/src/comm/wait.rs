@@ -80,18 +80,24 @@ impl Core {
         if !self.raw.is_owned {
             return false;
         }
-        // Freeing it would unmap the windows under a kernel of the program's, which no revoke ends.
-        let may_run_kernel =
-            || self.has_kernels.load(Ordering::Relaxed) && !self.channel.gpu().is_idle();
-        if self.raw.graphs.load(Ordering::Acquire) > 0 || may_run_kernel() {
+        if self.raw.graphs.load(Ordering::Acquire) > 0 {
             extent = Stop::Operations;
         }
         // Unfinished operations would leave wrong data, of which the peers must be told first.
         if self.channel.is_healthy() && (self.sharing.has_family || !self.channel.gpu().is_idle()) {
             self.channel.fail(&format!("it {how} the communicator"));
         }
-        let raw = self.raw.clone();
-        let stop = move || raw.stop(extent);
+        let (raw, gpu) = (self.raw.clone(), self.channel.weak_gpu());
+        let stop = move || {
+            // Freeing it would unmap the windows under a kernel of the program's, which no revoke ends.
+            if extent == Stop::Everything && raw.has_kernels.load(Ordering::Relaxed) {
+                raw.stop(Stop::Operations);
+                while gpu.upgrade().is_some_and(|gpu| !gpu.is_idle()) {
+                    std::thread::sleep(10 * POLL_INTERVAL);
+                }
+            }
+            raw.stop(extent);
+        };
         if !self.channel.is_healthy() {
             self.channel.gpu().when_released(stop);
         } else if spawn(stop.clone()).is_err() {

@@ -43,6 +43,11 @@ impl Party for Communicator {
         self.core.lock_key()
     }
 
+    fn check(&self, site: &Site<'_>) -> backend::Result<()> {
+        self.core.check_ready(site.kernel)?;
+        Ok(self.with_stream(site.stream).map(drop)?)
+    }
+
     fn allows_slices(&self) -> bool {
         self.allows_slices
     }
@@ -69,7 +74,7 @@ impl Party for Communicator {
             site.kernel,
             #[inline(always)]
             || {
-                core.has_kernels.store(true, Relaxed);
+                core.raw.has_kernels.store(true, Relaxed);
                 if is_collective {
                     core.channel.begin(Operation::named(site.kernel))?;
                 }

@@ -132,3 +132,38 @@ fn a_thread_that_only_waits_for_a_worker_need_not_be_told() {
         thread::scope(|scope| scope.spawn(worker).join().unwrap())
     });
 }
+
+/// Rank 1 never makes the call.
+#[test]
+fn an_exit_does_not_wait_for_the_per_thread_stream() {
+    let simulation = patient(2).env("GPUCOMM_GRACE", "600");
+    simulation.expect_failure("status 7").run(|job| {
+        let (comm, _) = connect(job)?;
+        comm.warm_up()?;
+        if job.rank() == 1 {
+            return Ok(job.barrier()?);
+        }
+        let comm = comm.with_stream(&job.device()?.per_thread_stream())?;
+        let mut values = comm.stream().alloc_zeros::<f32>(8)?;
+        comm.all_reduce_in_place(&mut values, Sum)?;
+        std::process::exit(7)
+    });
+}
+
+#[test]
+fn a_thread_ends_only_once_its_per_thread_stream_is_idle() {
+    patient(2).run(|job| {
+        let (comm, _) = connect(job)?;
+        comm.warm_up()?;
+        let comm = comm.with_stream(&job.device()?.per_thread_stream())?;
+        crate::pause(300 * job.rank() as u64);
+        let launch = move || {
+            let mut values = comm.stream().alloc_zeros::<f32>(8)?;
+            comm.all_reduce_in_place(&mut values, Sum)?;
+            anyhow::Ok((comm.stream().record_event(None)?, comm))
+        };
+        let (end, _comm) = std::thread::spawn(launch).join().unwrap()?;
+        assert!(end.is_complete());
+        Ok(())
+    });
+}

@@ -51,6 +51,15 @@ pub type Kernel = gpucomm_kernel::Kernel<World>;
 /// # Ok(()) }
 /// ```
 ///
+/// A launch that is passed on can still take shorter borrows:
+///
+/// ```no_run
+/// # use nvshmem::{Launch, cudarc::driver::LaunchConfig};
+/// unsafe fn finish(launch: Launch<'_>, len: u32) -> nvshmem::Result<()> {
+///     unsafe { launch.value(&len).launch(LaunchConfig::for_num_elems(len)) }
+/// }
+/// ```
+///
 /// Launching is `unsafe`, as in cudarc, because nothing can check what a kernel does:
 ///
 /// ```compile_fail,E0133

@@ -24,6 +24,11 @@ impl Party for World {
         OWNER
     }
 
+    #[inline]
+    fn check(&self, _: &Site<'_>) -> Result<()> {
+        Ok(self.runtime.channel.check()?)
+    }
+
     fn allows_slices(&self) -> bool {
         self.runtime.allows_slices.load(Relaxed)
     }
@@ -38,7 +43,7 @@ impl Party for World {
         _: bool,
         launch: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
-        self.runtime.channel.check()?;
+        Party::check(self, site)?;
         Ok(target(self, site).enqueue(SIGNALS, |_| Ok(launch()?))?)
     }
 }
@@ -47,6 +52,11 @@ impl Party for Team {
     #[inline]
     fn key(&self) -> Key {
         OWNER
+    }
+
+    #[inline]
+    fn check(&self, site: &Site<'_>) -> Result<()> {
+        Party::check(&self.world, site)
     }
 
     fn allows_slices(&self) -> bool {
@@ -67,7 +77,7 @@ impl Party for Team {
         if !is_collective {
             return self.world.submit(site, false, launch);
         }
-        self.world.runtime.channel.check()?;
+        Party::check(self, site)?;
         let (operation, target) = (Operation::named(site.kernel), target(&self.world, site));
         Ok((self.state).submit_broadcast(operation, target, |_| Ok(launch()?))?)
     }

@@ -172,6 +172,16 @@ fn refusals(f: &Fixture, module: &Module) -> Result<()> {
     expect_error(f.comm.device_communicator(&plain, &none()), ".nccl(true)")?;
 
     let (sum, values) = Sum::new(f, &f.comm, module)?;
+    for _ in 0..2 {
+        let other = Communicator::connect(&f.job, &f.stream.context().new_stream()?)?;
+        let (mut mixed, _values) = Sum::new(f, &other, module)?;
+        mixed.launch(other.stream())?;
+        other.synchronize()?;
+        f.job.barrier()?;
+        other.abort();
+        mixed.comm = f.comm.clone();
+        expect_error(mixed.launch(&f.stream), "aborted")?;
+    }
     sum.launch(&f.stream)?;
     f.expect(&values, &[f.total(); LEN])
 }

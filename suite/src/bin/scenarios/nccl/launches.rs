@@ -73,7 +73,12 @@ fn refusals(f: &Fixture, module: Module) -> Result<()> {
         shared_mem_bytes: 1 << 20,
         ..grid(1, 1)
     };
+    let deep = LaunchConfig {
+        block_dim: (1, 1, 128),
+        ..grid(1, 1)
+    };
     for (launch, config, problem) in [
+        (launch().value(&0u32), deep, "too long on one axis"),
         (launch(), grid(1, 1), "it takes 2 arguments, and got 1"),
         (launch().value(&0u32).value(&0u32), grid(1, 1), "and got 3"),
         (launch().value(&0u64), grid(1, 1), "argument 2 has 8 bytes"),
@@ -151,6 +156,8 @@ fn shared_memory(f: &Fixture, module: Module) -> Result<()> {
 fn clusters(f: &Fixture, module: Module) -> Result<()> {
     needs_hopper(f)?;
     let (kernel, mut out) = (module.kernel("place_in_cluster")?, f.zeros::<u32>(4)?);
+    let most = kernel.max_blocks_in_clusters(1, 0, (2, 1, 1))?;
+    expect_equal(&[most % 2, most.min(4)], &[0, 4])?;
     let mut place = |size| {
         let launch = kernel.launch_builder(&f.stream).buffer_mut(&mut out);
         // SAFETY: the kernel writes an element for each block.
