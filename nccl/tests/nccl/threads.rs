@@ -137,7 +137,7 @@ fn a_thread_that_only_waits_for_a_worker_need_not_be_told() {
 #[test]
 fn an_exit_does_not_wait_for_the_per_thread_stream() {
     let simulation = patient(2).env("GPUCOMM_GRACE", "600");
-    simulation.expect_failure("status 7").run(|job| {
+    simulation.expect_failure("rank 0 left early").run(|job| {
         let (comm, _) = connect(job)?;
         comm.warm_up()?;
         if job.rank() == 1 {
