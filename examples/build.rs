@@ -5,7 +5,6 @@ use gpucomm_build::Kernel;
 fn main() -> anyhow::Result<()> {
     let kernel = |name| Kernel::new(format!("kernels/{name}.cu")).optional();
     kernel("ring").compile()?;
-    kernel("peer_all_reduce").compile()?;
     kernel("device_all_reduce")
         .nvshmem(false)
         .nccl(true)

@@ -35,6 +35,8 @@ pub enum Memory {
     Heap([i64; 2]),
     /// The source and the destination, each as a symmetric window from 1 on and an offset, or zeros.
     Windows([(u32, u64); 2]),
+    /// The route of kernels that stand in for the library's, and the buffers that they reach on peers.
+    Route(u64),
     /// One bucket of a `Buckets`.
     Bucket {
         /// Its place among the buckets.

@@ -11,6 +11,7 @@ mod find;
 mod install;
 mod job;
 mod machine;
+mod picture;
 mod run;
 mod status;
 mod terminal;

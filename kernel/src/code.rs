@@ -24,7 +24,8 @@ impl<'a> DeviceCode<'a> {
     ///
     /// # Safety
     ///
-    /// `image` is empty, or a whole cubin or fatbin: the driver trusts the sizes inside it.
+    /// `image` is empty, a whole cubin or fatbin, or PTX that ends in a zero byte. The driver trusts the
+    /// sizes inside it.
     pub const unsafe fn new(name: &'static str, image: &'a [u8]) -> Self {
         Self { name, image }
     }

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 
+use cudarc::driver::LaunchConfig;
 use cudarc::driver::sys::{CUdevice, CUfunction, CUmodule, CUresult, CUstream};
 use gpucomm_bootstrap::backend::driver_function;
 
@@ -15,6 +16,21 @@ pub(crate) struct Config {
     pub stream: CUstream,
     pub attributes: *const Attribute,
     pub attribute_count: c_uint,
+}
+
+impl Config {
+    /// It has no attributes yet.
+    #[inline(always)]
+    pub fn new(config: LaunchConfig, stream: CUstream) -> Self {
+        Self {
+            grid: config.grid_dim.into(),
+            block: config.block_dim.into(),
+            shared_bytes: config.shared_mem_bytes,
+            stream,
+            attributes: std::ptr::null(),
+            attribute_count: 0,
+        }
+    }
 }
 
 /// `CUlaunchAttribute`, for the values that are made of integers.

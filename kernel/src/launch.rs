@@ -196,14 +196,7 @@ impl<'a, H: Host> Launch<'a, H> {
     #[inline(always)]
     unsafe fn submit(mut self, team: Option<Key>, config: LaunchConfig) -> Result<()> {
         let (module, function) = (&self.kernel.module, &*self.kernel.function);
-        let mut config = Config {
-            grid: config.grid_dim.into(),
-            block: config.block_dim.into(),
-            shared_bytes: config.shared_mem_bytes,
-            stream: self.stream.cu_stream(),
-            attributes: ptr::null(),
-            attribute_count: 0,
-        };
+        let mut config = Config::new(config, self.stream.cu_stream());
         let (arguments, how) = (&mut *self.arguments, (&mut config, &self.mode));
         // SAFETY: the caller's promises are the same.
         unsafe { submit(module, function, self.stream, arguments, team, how) }

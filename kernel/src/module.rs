@@ -1,17 +1,20 @@
 //! Loaded device code, and its kernels.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUfunction;
+use cudarc::driver::sys::{CUfunction, CUstream};
+use cudarc::driver::{DriverError, LaunchConfig};
 use gpucomm_bootstrap::backend::forked;
 use gpucomm_buffer::stream::bind;
 
 use crate::backend::{Host, Owner};
 use crate::code::DeviceCode;
+use crate::driver::Config;
 use crate::error::{Error, Result};
-use crate::function::Function;
+use crate::function::{Function, Mode};
 use crate::image::Image;
 use crate::names::{self, Entry};
 
@@ -116,6 +119,37 @@ impl<H: Host> Kernel<H> {
         self.module.bind()?;
         let blocks = self.function.prepare(threads, shared_bytes, cluster)?;
         Ok(self.function.own_part(blocks, cluster))
+    }
+
+    /// Launches a row of `blocks`, for a caller that has checked and tracked all by itself.
+    ///
+    /// # Safety
+    ///
+    /// The context is current, `stream` is in it, and the arguments suit the kernel. `self` outlives it.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn launch_raw(
+        &self,
+        (blocks, threads): (u32, u32),
+        is_programmatic: bool,
+        stream: CUstream,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), DriverError> {
+        let (grid_dim, block_dim) = ((blocks, 1, 1), (threads, 1, 1));
+        let config = LaunchConfig {
+            grid_dim,
+            block_dim,
+            shared_mem_bytes: 0,
+        };
+        let mode = Mode {
+            is_programmatic,
+            ..Mode::default()
+        };
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            self.function
+                .launch(&mut Config::new(config, stream), &mode, arguments)
+        }
     }
 
     /// The driver's handle, for setting attributes. It is valid while `self` exists.

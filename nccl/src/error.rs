@@ -228,8 +228,9 @@ impl Error {
         }
     }
 
+    #[doc(hidden)]
     #[cold]
-    pub(crate) fn usage(operation: &'static str, problem: impl Into<String>) -> Self {
+    pub fn usage(operation: &'static str, problem: impl Into<String>) -> Self {
         Self::Usage {
             operation,
             problem: problem.into(),

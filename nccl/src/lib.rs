@@ -19,6 +19,8 @@
 
 #![warn(clippy::missing_errors_doc)]
 
+#[doc(hidden)]
+pub mod backend;
 mod buckets;
 mod comm;
 mod config;

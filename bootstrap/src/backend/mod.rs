@@ -25,7 +25,7 @@ pub use crate::{
     device::{driver_function, gpu_sharers, note_gpu_sharers, require_driver},
     fingerprint::fingerprint,
     gpu::{
-        Captured, ForeignGraph, GpuUser, TrackedStream, is_fault, let_go_of_graphs,
+        Captured, ForeignGraph, GpuUser, StreamOrder, TrackedStream, is_fault, let_go_of_graphs,
         let_go_of_graphs_until, unseen,
     },
     operation::{Direction, Memory, Operation},

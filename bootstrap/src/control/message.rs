@@ -247,6 +247,7 @@ impl fmt::Display for Memory {
                     named.map(|(way, (window, at))| format!("{way} byte {at} of window {window}"));
                 f.write_str(&Vec::from_iter(named).join(" "))
             }
+            Self::Route(name) => write!(f, "through a Peer, with route and buffers {name:016x}"),
             Self::Bucket { index, set, layout } => {
                 write!(
                     f,

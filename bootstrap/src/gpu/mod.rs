@@ -8,6 +8,7 @@ mod gate;
 mod graph;
 mod hold;
 mod monitor;
+mod order;
 mod sides;
 mod streams;
 mod stuck;
@@ -21,6 +22,7 @@ pub use monitor::is_fault;
 pub(crate) use monitor::{
     attach, detach, ends_of_all_work, held_failure, is_any_held, tell, tell_all,
 };
+pub use order::StreamOrder;
 pub use streams::TrackedStream;
 pub use told::unseen;
 pub use user::GpuUser;

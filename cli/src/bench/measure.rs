@@ -6,29 +6,37 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use cudarc::driver::CudaStream;
 use gpucomm_bootstrap::Job;
-use nccl::Communicator;
+use gpucomm_peer::Peer;
+use nccl::{Communicator, Group, Shared};
 use nvshmem::World;
 
 use super::operation::{Operation, input};
+
+/// The calls in a graph.
+const STEPS: u32 = 20;
 
 pub(super) struct Bench {
     job: Job,
     stream: Arc<CudaStream>,
     /// Each library starts when an operation first needs it.
     comm: Option<Communicator>,
+    peer: Option<Peer>,
     world: Option<World>,
+    replays: bool,
     warmup: u32,
     iterations: u32,
 }
 
 impl Bench {
-    pub(super) fn new(job: &Job, warmup: u32, iterations: u32) -> Result<Self> {
+    pub(super) fn new(job: &Job, warmup: u32, iterations: u32, replays: bool) -> Result<Self> {
         let stream = job.device()?.new_stream()?;
         Ok(Self {
             job: job.clone(),
             stream,
             comm: None,
+            peer: None,
             world: None,
+            replays,
             warmup,
             iterations,
         })
@@ -46,8 +54,11 @@ impl Bench {
             return Ok(Some(line.to_owned()));
         }
         if !operation.uses_nvshmem() {
-            if self.comm.is_none() {
-                self.comm = Some(Communicator::connect(&self.job, &self.stream)?);
+            let comm = self.comm.take();
+            let comm = comm.map_or_else(|| Communicator::connect(&self.job, &self.stream), Ok)?;
+            let comm = self.comm.insert(comm);
+            if operation.uses_peer() && self.peer.is_none() {
+                self.peer = Some(Peer::new(comm)?);
             }
             return Ok(None);
         }
@@ -58,6 +69,20 @@ impl Bench {
         let is_collective = !matches!(operation, Operation::Put | Operation::Get);
         let is_refused = self.world.insert(world).is_limited() && is_collective;
         Ok(is_refused.then(|| "the PEs share a GPU without MPS".into()))
+    }
+
+    /// Why the peer's operations go to NCCL, if they all do.
+    pub(super) fn peer_fallback(&self) -> Option<String> {
+        let route = |peer: &Peer| {
+            peer.route(
+                gpucomm_peer::Operation::AllReduce,
+                nccl::DataType::F32,
+                1,
+                false,
+            )
+        };
+        let choice = self.peer.as_ref().map(route)?;
+        (choice.route == gpucomm_peer::Route::Nccl).then_some(choice.reason)
     }
 
     /// The mean seconds of a call over all ranks, and their total of wrong elements.
@@ -109,27 +134,35 @@ impl Bench {
         dst_len: usize,
     ) -> Result<(f64, Vec<f32>)> {
         let comm = self.comm.as_ref().context("NCCL has not been started")?;
-        let (rank, ranks) = (comm.rank(), comm.size());
-        let src = self.stream.clone_htod(src)?;
-        let mut dst = self.stream.alloc_zeros(dst_len)?;
-        let call = || {
-            let (src, dst) = (&src, &mut dst);
-            Ok(match operation {
-                Operation::AllReduce => comm.all_reduce(src, dst, nccl::Sum),
-                Operation::Reduce => comm.reduce(src, Some(dst), nccl::Sum, 0),
-                Operation::ReduceScatter => comm.reduce_scatter(src, dst, nccl::Sum),
-                Operation::Broadcast => comm.broadcast(Some(src), dst, 0),
-                Operation::AllGather => comm.all_gather(src, dst),
-                Operation::AllToAll => comm.all_to_all(src, dst),
-                Operation::Gather => comm.gather(src, Some(dst), 0),
-                Operation::Scatter => comm.scatter(Some(src), dst, 0),
-                _ => comm.group(|group| {
-                    group.send(src, (rank + 1) % ranks)?;
-                    group.recv(dst, (rank + ranks - 1) % ranks)
-                }),
-            }?)
+        let peer = self.peer.as_ref().filter(|_| operation.uses_peer());
+        let (comm, ranks) = (peer.map_or(comm, |peer| peer), comm.size());
+        let alloc = |len| match peer.filter(|_| operation == Operation::PeerAllReduceOwn) {
+            Some(peer) => peer.alloc(len),
+            None => Ok(Shared::new(self.stream.alloc_zeros(len)?)),
         };
-        let seconds = self.time(call, || Ok(comm.synchronize()?))?;
+        let (values, mut src, mut dst) = (src, alloc(src.len())?, alloc(dst_len)?);
+        self.stream.memcpy_htod(values, &mut src)?;
+        let wait = || Ok(comm.synchronize()?);
+        let seconds = if let Some(peer) = peer.filter(|_| operation == Operation::PeerDispatch) {
+            let counts = self.stream.clone_htod(&vec![1; ranks])?;
+            let (mut arrived, width) = (self.stream.alloc_zeros(ranks)?, dst_len / ranks);
+            self.time(
+                || Ok(peer.dispatch(&src, &counts, &mut dst, &mut arrived, width)?),
+                wait,
+            )?
+        } else if self.replays {
+            let mut graph = comm.capture(|capture| {
+                (0..STEPS).try_for_each(|_| {
+                    capture.step(|it| record(it, comm, operation, &src, &mut dst))
+                })
+            })?;
+            self.time(|| Ok(graph.launch()?), wait)? / f64::from(STEPS)
+        } else {
+            self.time(
+                || Ok(comm.group(|it| record(it, comm, operation, &src, &mut dst))?),
+                wait,
+            )?
+        };
         Ok((seconds, self.stream.clone_dtoh(&dst)?))
     }
 
@@ -168,5 +201,29 @@ impl Bench {
         })?;
         world.barrier_all(stream)?;
         Ok((seconds, dst.to_vec(stream)?))
+    }
+}
+
+fn record<'a>(
+    group: &mut Group<'_, 'a>,
+    comm: &Communicator,
+    operation: Operation,
+    src: &'a Shared<f32>,
+    dst: &'a mut Shared<f32>,
+) -> nccl::Result<()> {
+    match operation.pattern() {
+        Operation::AllReduce => group.all_reduce(src, dst, nccl::Sum),
+        Operation::Reduce => group.reduce(src, Some(dst), nccl::Sum, 0),
+        Operation::ReduceScatter => group.reduce_scatter(src, dst, nccl::Sum),
+        Operation::Broadcast => group.broadcast(Some(src), dst, 0),
+        Operation::AllGather => group.all_gather(src, dst),
+        Operation::AllToAll => group.all_to_all(src, dst),
+        Operation::Gather => group.gather(src, Some(dst), 0),
+        Operation::Scatter => group.scatter(Some(src), dst, 0),
+        _ => {
+            let (rank, ranks) = (comm.rank(), comm.size());
+            group.send(src, (rank + 1) % ranks)?;
+            group.recv(dst, (rank + ranks - 1) % ranks)
+        }
     }
 }

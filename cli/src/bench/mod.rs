@@ -1,8 +1,11 @@
 //! `gpucomm bench`: times every collective, put and get over a range of sizes.
 
+mod chart;
 mod measure;
 mod operation;
 
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::{fmt, iter};
 
@@ -14,7 +17,7 @@ use serde::Serialize;
 
 use self::measure::Bench;
 use self::operation::Operation;
-use crate::status;
+use crate::{picture, status};
 
 /// Time collectives, put and get, under any launcher, and check their results
 ///
@@ -40,6 +43,12 @@ pub(crate) struct Args {
     /// The calls before those
     #[arg(long, default_value_t = 5)]
     warmup: u32,
+    /// Replay graphs of 20 calls, which leaves out the host's cost. NVSHMEM's calls and the dispatch stay eager
+    #[arg(long)]
+    graph: bool,
+    /// Draw time against size for each operation, into this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -102,13 +111,20 @@ fn sweep(args: &Args) -> Result<bool> {
     let job = Job::from_env()?;
     let ranks = job.size();
     let simulated = std::env::var_os("GPUCOMM_SIMULATED").is_some();
+    if let Some(file) = args.svg.as_deref().filter(|_| job.rank() == 0) {
+        ensure!(
+            !simulated,
+            "the simulator gives no times to draw; leave out --svg"
+        );
+        picture::check(file)?;
+    }
     let show = |line: &dyn fmt::Display| {
         if job.rank() == 0 && !args.json {
             // A rank that stopped here would fail the others.
             let _ = crate::terminal::print(&format!("{line}\n"));
         }
     };
-    let mut bench = Bench::new(&job, args.warmup, args.iterations)?;
+    let mut bench = Bench::new(&job, args.warmup, args.iterations, args.graph)?;
     let caveat = simulated.then_some(", simulated: no figures");
     show(&format!("# {ranks} ranks{}", caveat.unwrap_or_default()));
     show(&HEADER);
@@ -118,7 +134,15 @@ fn sweep(args: &Args) -> Result<bool> {
         chosen => chosen,
     };
     let (mut results, mut skipped) = (Vec::new(), Vec::new());
-    for &operation in chosen {
+    for (nth, &operation) in (1..).zip(chosen) {
+        if job.rank() == 0 {
+            // It goes to standard error, so that it also shows while the results go to a file.
+            let _ = writeln!(
+                io::stderr(),
+                "timing {operation} ({nth} of {})",
+                chosen.len()
+            );
+        }
         if let Some(reason) = bench.prepare(operation)? {
             ensure!(
                 args.operations.is_empty(),
@@ -127,6 +151,9 @@ fn sweep(args: &Args) -> Result<bool> {
             show(&format!("# {operation} skipped: {reason}"));
             skipped.push(Skipped { operation, reason });
             continue;
+        }
+        if let Some(reason) = bench.peer_fallback().filter(|_| operation.uses_peer()) {
+            show(&format!("# {operation} goes to NCCL, since {reason}"));
         }
         for part in args.sizes().map(|size| operation.part(size, ranks)).dedup() {
             let bytes = operation.bytes(part, ranks);
@@ -149,6 +176,29 @@ fn sweep(args: &Args) -> Result<bool> {
     }
     let is_right = results.iter().all(|row| row.wrong == 0);
     show(&if is_right { "PASSED" } else { "FAILED" });
+    if let Some(file) = args.svg.as_deref().filter(|_| job.rank() == 0) {
+        let line = |rows: &[Row]| {
+            let points = rows
+                .iter()
+                .filter_map(|row| Some((row.bytes, row.time_us?)));
+            (rows[0].operation.to_string(), points.collect())
+        };
+        let lines = Vec::from_iter(
+            results
+                .chunk_by(|a, b| a.operation == b.operation)
+                .map(line),
+        );
+        let how = if args.graph {
+            ", replayed from a graph"
+        } else {
+            ""
+        };
+        let title = format!(
+            "Time of a call on {}{how}",
+            crate::terminal::count(ranks, "rank")
+        );
+        picture::save(file, &chart::draw(&title, &lines))?;
+    }
     if job.rank() == 0 && args.json {
         let report = Report {
             ranks,

@@ -24,6 +24,15 @@ pub(super) enum Operation {
     NvshmemBroadcast,
     NvshmemCollect,
     NvshmemAllToAll,
+    PeerAllReduce,
+    /// On buffers that the peers can reach
+    PeerAllReduceOwn,
+    PeerReduceScatter,
+    PeerBroadcast,
+    PeerAllGather,
+    PeerAllToAll,
+    /// With equal counts, which are on the GPU
+    PeerDispatch,
 }
 
 use Operation::*;
@@ -35,18 +44,22 @@ pub(super) fn input(rank: usize, at: usize) -> f32 {
 
 impl Operation {
     pub(super) fn uses_nvshmem(self) -> bool {
-        self.pattern() != self || self == Get
+        self.pattern() != self && !self.uses_peer() || self == Get
+    }
+
+    pub(super) fn uses_peer(self) -> bool {
+        self as u8 >= PeerAllReduce as u8
     }
 
     /// The NCCL operation that moves data in the same way.
-    fn pattern(self) -> Self {
+    pub(super) fn pattern(self) -> Self {
         match self {
             Put => SendRecv,
-            NvshmemReduce => AllReduce,
-            NvshmemReduceScatter => ReduceScatter,
-            NvshmemBroadcast => Broadcast,
-            NvshmemCollect => AllGather,
-            NvshmemAllToAll => AllToAll,
+            NvshmemReduce | PeerAllReduce | PeerAllReduceOwn => AllReduce,
+            NvshmemReduceScatter | PeerReduceScatter => ReduceScatter,
+            NvshmemBroadcast | PeerBroadcast => Broadcast,
+            NvshmemCollect | PeerAllGather => AllGather,
+            NvshmemAllToAll | PeerAllToAll | PeerDispatch => AllToAll,
             other => other,
         }
     }

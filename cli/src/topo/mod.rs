@@ -8,12 +8,12 @@ mod paste;
 mod svg;
 mod text;
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::machine::{Hardware, Tree};
@@ -54,9 +54,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         None => Topology::of(&Hardware::read(&Tree::open(args.root.as_deref())?)?)?,
     };
     if let Some(file) = &args.svg {
-        check_picture_file(file)
-            .and_then(|()| Ok(fs::write(file, svg::draw(&topology))?))
-            .with_context(|| format!("cannot write {}", file.display()))?;
+        crate::picture::save(file, &svg::draw(&topology))?;
     }
     terminal::print(&if args.json {
         format!("{:#}\n", to_json(&topology))
@@ -64,23 +62,6 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         text::draw(&topology)
     })?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Refuses a file that holds anything but an earlier picture, such as the only copy of a table.
-fn check_picture_file(file: &Path) -> Result<()> {
-    let mut start = Vec::new();
-    if file.is_file() {
-        File::open(file)?.take(4096).read_to_end(&mut start)?;
-    }
-    let text = String::from_utf8_lossy(&start);
-    let tags = text.trim_start_matches('\u{feff}').split_inclusive('>');
-    let is_prologue = |tag: &str| tag.starts_with("<?") || tag.starts_with("<!");
-    let first = tags.map(str::trim).find(|tag| !is_prologue(tag));
-    ensure!(
-        start.is_empty() || first.is_some_and(|tag| tag.starts_with("<svg")),
-        "it exists and is no SVG picture; give --svg another name, or remove the file"
-    );
-    Ok(())
 }
 
 fn read(file: &Path) -> Result<Topology> {

@@ -15,13 +15,31 @@ fn every_operation_is_right_and_has_no_figures() {
         (&3.into(), &true.into())
     );
     let rows = report["results"].as_array().unwrap();
-    assert_eq!(rows.len(), 16 * 4);
+    assert_eq!(rows.len(), 23 * 4);
     for row in rows {
         assert!(
             row["wrong"] == 0 && row["time_us"].is_null() && row["busbw_gb_s"].is_null(),
             "{row}"
         );
     }
+}
+
+#[test]
+fn graphs_are_right_too_and_the_peers_route_is_named() {
+    let line = format!("bench {QUICK} --graph send-recv peer-all-reduce-own");
+    let run = simulate("-n 2", &line);
+    assert!(
+        run.printed(&["PASSED"])
+            .stdout
+            .contains("goes to NCCL, since"),
+        "{run:?}"
+    );
+    assert!(
+        run.stderr.contains("timing peer-all-reduce-own (2 of 2)"),
+        "{run:?}"
+    );
+    let run = simulate("-n 2", &format!("{line} --svg /dev/null"));
+    assert!(run.stderr.contains("no times to draw"), "{run:?}");
 }
 
 #[test]

@@ -25,6 +25,7 @@ fn they_pass_at_any_number_of_ranks_and_leak_nothing() {
         "gdr_flag",
         "sharded",
         "framework_graph",
+        "peer_collectives",
     ] {
         for ranks in [1, 2, 3, 5] {
             let line = format!("GPUCOMM_SIM_LEAKS=1 {example}");

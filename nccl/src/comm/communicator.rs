@@ -10,6 +10,7 @@ use gpucomm_bootstrap::backend::{self, Operation, TrackedStream};
 
 use super::close::Closer;
 use super::{Core, OpStream, State, Stop};
+use crate::backend::Substitute;
 use crate::tuning::RawTuning;
 use crate::{Config, Error, Result, Tuning};
 
@@ -76,6 +77,7 @@ pub struct Communicator {
     pub(crate) op_stream: OpStream,
     pub(crate) tracked: Arc<TrackedStream>,
     pub(crate) tuning: Option<Arc<RawTuning>>,
+    pub(crate) substitute: Option<Arc<dyn Substitute>>,
     /// Whether the program has vouched for the slices that a framework captures.
     pub(crate) allows_slices: bool,
     _closer: Arc<Closer>,
@@ -89,6 +91,7 @@ impl Communicator {
             core,
             op_stream,
             tuning: None,
+            substitute: None,
             allows_slices: false,
         }
     }
@@ -167,6 +170,7 @@ impl Communicator {
             core: self.core.clone(),
             op_stream,
             tuning: self.tuning.clone(),
+            substitute: self.substitute.clone(),
             allows_slices: self.allows_slices,
             _closer: self._closer.clone(),
         }
@@ -341,6 +345,9 @@ impl Communicator {
         if is_captured || self.core.has_registered.load(Ordering::Relaxed) {
             channel.await_agreement()?;
         }
+        if self.substitute.is_some() {
+            self.follow_last_kernel(is_captured)?;
+        }
         if !is_captured {
             channel.gpu().follow_other_threads(&self.tracked)?;
             channel.gpu().before_launch(&self.tracked, Some(0));
@@ -352,6 +359,9 @@ impl Communicator {
     /// Fails if a failure has overtaken the launch.
     #[inline(always)]
     pub(crate) fn after_launch(&self, is_captured: bool) -> Result<()> {
+        if is_captured && self.substitute.is_some() {
+            self.note_captured_kernel()?;
+        }
         Ok(match is_captured {
             true => self.core.channel.check_own(),
             false => self.core.channel.after_launch(&self.tracked, Some(0)),

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, CudaSlice};
-use gpucomm_bootstrap::backend::{self, Channel, GpuChannel};
+use gpucomm_bootstrap::backend::{self, Channel, GpuChannel, StreamOrder};
 use parking_lot::Mutex;
 
 use super::sharing::Sharing;
@@ -29,6 +29,8 @@ pub(crate) struct Core {
     pub(crate) windows: Mutex<()>,
     /// Whether a buffer or a window has ever been registered.
     pub(crate) has_registered: AtomicBool,
+    /// Where the last kernel of a substitute went.
+    pub(crate) order: Mutex<StreamOrder>,
     /// The layout of each live `Buckets`, and its number among those of that layout.
     pub(crate) buckets: Mutex<Vec<Weak<(u64, u32)>>>,
     /// Last, because an exit waits for a teardown only as long as its channel exists.
@@ -78,6 +80,7 @@ impl Core {
             scratch: Mutex::default(),
             windows: Mutex::default(),
             has_registered: AtomicBool::new(false),
+            order: Mutex::default(),
             buckets: Mutex::default(),
         }))
     }

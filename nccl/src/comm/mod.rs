@@ -21,6 +21,7 @@ mod registered;
 mod resize;
 mod sharing;
 mod streams;
+mod substitute;
 mod thread;
 mod unclaimed;
 mod wait;

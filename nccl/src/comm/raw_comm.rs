@@ -8,6 +8,7 @@ use nccl_sys::{Library, ncclComm_t, ncclResult_t};
 use parking_lot::{Condvar, Mutex};
 
 use super::registered::{RawDevice, Registered};
+use crate::backend::Substitute;
 use crate::library::{Status, check, status_of};
 use crate::{Error, Result};
 
@@ -60,6 +61,8 @@ pub(crate) struct RawComm {
     pub(crate) registered: Mutex<Vec<Registered>>,
     /// Its device communicators in their order. One that only this list has is retired.
     pub(crate) devices: Mutex<Vec<Arc<RawDevice>>>,
+    /// Those whose kernels may still run.
+    pub(crate) substitutes: Mutex<Vec<Arc<dyn Substitute>>>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time, and `state` sees to that.
@@ -90,6 +93,7 @@ impl RawComm {
             graphs: AtomicUsize::new(0),
             registered: Mutex::new(Vec::new()),
             devices: Mutex::new(Vec::new()),
+            substitutes: Mutex::new(Vec::new()),
         })
     }
 
@@ -293,8 +297,9 @@ impl RawComm {
 impl Drop for RawComm {
     fn drop(&mut self) {
         if !self.is_freed() {
-            // NCCL may still use this memory.
+            // NCCL, or a kernel, may still use this memory.
             std::mem::forget(std::mem::take(&mut *self.registered.lock()));
+            std::mem::forget(std::mem::take(&mut *self.substitutes.lock()));
         }
     }
 }

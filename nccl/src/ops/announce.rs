@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 
-use gpucomm_bootstrap::backend::{Direction, Memory, Operation};
+use gpucomm_bootstrap::backend::{Direction, Memory, Operation, fingerprint};
 
 use super::call::{Call, Kind};
 use crate::comm::{Core, in_lock_order};
@@ -88,12 +88,27 @@ pub(crate) fn of_group<'a>(
         let fused = own.clone().filter(is_fused).count();
         own.map(move |call| {
             let mut announcement = call.announcement(call.named_memory());
+            if let Some((.., name)) = call.substituted().filter(|_| calls.len() == 1) {
+                let own = fingerprint_of(announcement.operation.memory);
+                (announcement.operation.memory, announcement.route) =
+                    (Memory::Route(name ^ own), Route::None);
+            }
             if is_fused(&call) {
                 announcement.operation.others_in_group = fused - 1;
             }
             (call.comm, announcement)
         })
     })
+}
+
+/// A substitute does not use NCCL's windows, but it must not mix up buckets either.
+fn fingerprint_of(memory: Memory) -> u64 {
+    match memory {
+        Memory::Bucket { index, set, layout } => {
+            fingerprint([index.into(), set.into(), layout].into_iter())
+        }
+        _ => 0,
+    }
 }
 
 impl<'a> Call<'a> {

@@ -8,9 +8,10 @@ use gpucomm_buffer::DataType;
 use nccl_sys::{Library, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclScalarResidence_t};
 
 use super::single_rank;
+use crate::backend::{Collective, Operation, Substitute};
 use crate::library::{Status, check, status_of};
 use crate::reduction::Operator;
-use crate::{Communicator, Result};
+use crate::{Communicator, ReduceOp, Result};
 
 /// Operations that only move data send bytes, so that every type works with every NCCL.
 const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
@@ -109,6 +110,37 @@ impl Call<'_> {
             }
             _ => None,
         }
+    }
+
+    /// If the handle's substitute takes it: that, the call as it sees it, and its name for the route.
+    pub(super) fn substituted(&self) -> Option<(&dyn Substitute, Collective, u64)> {
+        let substitute = self.comm.substitute.as_deref()?;
+        let is_sum = |by: Combine| matches!(by.0, Operator::BuiltIn(ReduceOp::Sum));
+        let (operation, root) = match self.kind {
+            _ if self.count == 0 || self.comm.tuning.is_some() => return None,
+            Kind::AllReduce(by) if is_sum(by) => (Operation::AllReduce, 0),
+            Kind::ReduceScatter(by) if is_sum(by) => (Operation::ReduceScatter, 0),
+            Kind::AllGather => (Operation::AllGather, 0),
+            Kind::Broadcast(root) => (Operation::Broadcast, root),
+            Kind::AllToAll => (Operation::AllToAll, 0),
+            _ => return None,
+        };
+        let Self {
+            data_type,
+            count,
+            src,
+            dst,
+            ..
+        } = *self;
+        let call = Collective {
+            operation,
+            root,
+            data_type,
+            count,
+            src,
+            dst,
+        };
+        Some((substitute, call, substitute.takes(&call)?))
     }
 
     /// All-to-all, gather and scatter came in one release.

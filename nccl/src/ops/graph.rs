@@ -170,6 +170,10 @@ impl<'c> Capture<'c> {
                 });
                 graph.users.len() - 1
             });
+            // Its replays must follow the last kernel of a substitute.
+            if let Some(substitute) = &comm.substitute {
+                graph.users[user].comm.substitute = Some(substitute.clone());
+            }
             operations.push((user, announcement.into_owned()));
             let stream = comm.stream();
             if stream != self.comm.stream() && !graph.streams.contains(stream) {

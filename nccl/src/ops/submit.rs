@@ -34,7 +34,7 @@ pub(crate) enum Purpose {
 pub(crate) fn launch<const N: usize>(call: Call<'_>, mut leases: [Lease<'_>; N]) -> Result<()> {
     let (comm, core) = (call.comm, &*call.comm.core);
     let is_foreign = call.capture.is_some() || comm.op_stream.is_borrowed();
-    if is_foreign || call.kind.is_transfer() || call.needs_group() {
+    if is_foreign || comm.substitute.is_some() || call.kind.is_transfer() || call.needs_group() {
         return submit(&[call], &mut { leases }, Purpose::Launch).map(drop);
     }
     leases.iter_mut().for_each(Lease::confirm);
@@ -182,12 +182,21 @@ unsafe fn issue(call: &Call<'_>, stream: CUstream) -> Result<Status> {
 /// Every communicator of `calls` is locked and active.
 unsafe fn issue_group(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> {
     let spans_communicators = in_lock_order(users(calls)).nth(1).is_some();
+    let stream_of = |call: &Call<'_>| match purpose {
+        Purpose::Capture(stream) => stream,
+        _ => call.comm.op_stream.raw,
+    };
+    // In a group of several calls, NCCL's wait for each other at once, and a substitute's could not.
+    if let ([call], Purpose::Launch | Purpose::Capture(_)) = (calls, purpose)
+        && let Some((substitute, collective, _)) = call.substituted()
+    {
+        // SAFETY: the call's buffers are leased, and its stream follows the last such kernel.
+        unsafe { substitute.launch(&collective, stream_of(call)) }?;
+        return Ok(Duration::ZERO);
+    }
     let issue_all = || {
         calls.iter().try_for_each(|call| {
-            let stream = match purpose {
-                Purpose::Capture(stream) => stream,
-                _ => call.comm.op_stream.raw,
-            };
+            let stream = stream_of(call);
             if spans_communicators {
                 // NCCL reads a default stream as that of the current context.
                 bind(&call.comm.core.context)?;

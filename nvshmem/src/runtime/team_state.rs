@@ -5,10 +5,10 @@ use std::ffi::c_int;
 use std::sync::{OnceLock, Weak};
 
 use gpucomm_bootstrap::backend::Channel;
+use gpucomm_bootstrap::backend::StreamOrder;
 use nvshmem_sys::{Library, nvshmem_team_t};
 use parking_lot::Mutex;
 
-use super::StreamOrder;
 use super::agreement::{Value, exchange};
 use crate::Result;
 use crate::ffi::pointer;

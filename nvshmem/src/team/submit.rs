@@ -49,9 +49,10 @@ fn submit_on<const N: usize>(
     } = target;
     let (gpu, number) = (runtime.channel.gpu(), teams[0].handle as u32 + 1);
     let mut orders = teams.map(|team| team.order.lock());
-    orders
-        .iter()
-        .try_for_each(|order| order.wait(gpu, stream, target.capture))?;
+    for order in &orders {
+        // SAFETY: a target's stream is borrowed, and its context is current.
+        unsafe { order.wait(gpu, stream.cu_stream(), target.capture) }?;
+    }
     teams
         .iter()
         .try_for_each(|team| team.channel.begin(operation))?;
@@ -66,8 +67,13 @@ fn submit_on<const N: usize>(
                     if let Some(capture) = target.capture {
                         runtime.channel.await_agreement()?;
                         submit(calls)?;
-                        return (orders.iter_mut())
-                            .try_for_each(|it| it.set_captured(stream, capture));
+                        for order in &mut orders {
+                            // SAFETY: as above.
+                            unsafe {
+                                order.set_captured(stream.context(), stream.cu_stream(), capture)
+                            }?;
+                        }
+                        return Ok(());
                     }
                     runtime
                         .channel

@@ -7,7 +7,7 @@ use std::ffi::CStr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use nccl::{Communicator, DeviceRequirements, Job, WindowOptions};
 use nvshmem::cudarc::driver::{LaunchConfig, result};
@@ -55,6 +55,8 @@ enum Wait {
     Signal,
     /// A kernel that uses NCCL's device API. It suits the same cases, and needs a real GPU.
     Kernel,
+    /// Sums through `gpucomm-peer`, in the middle of a long queue. It suits those cases too.
+    Peer,
 }
 
 fn main() -> Result<ExitCode> {
@@ -69,6 +71,7 @@ fn main() -> Result<ExitCode> {
         Wait::Nvshmem => with_nvshmem(&job, fault),
         _ if case == Case::AllocSize => with_nvshmem(&job, fault),
         Wait::Nccl => with_nccl(&job, fault),
+        Wait::Peer => with_peer(&job, fault),
         Wait::Kernel => with_kernel(&job, fault),
         Wait::Signal => with_signal(&job, fault),
     };
@@ -157,6 +160,32 @@ fn with_kernel(job: &Job, fault: Option<Case>) -> Result<()> {
     (0..3).try_for_each(|_| sum())?;
     misbehave(job, fault)?;
     Ok(sum()?)
+}
+
+fn with_peer(job: &Job, fault: Option<Case>) -> Result<()> {
+    const LARGE: usize = 1 << 20;
+    let stream = job.device()?.new_stream()?;
+    let peer = gpucomm_peer::Peer::new(&Communicator::connect(job, &stream)?)?;
+    let (ones, mut sums) = (
+        stream.clone_htod(&vec![1.0f32; LARGE])?,
+        stream.alloc_zeros(LARGE)?,
+    );
+    let mut sum = |calls| {
+        [LEN, LARGE].repeat(calls).into_iter().try_for_each(|len| {
+            peer.all_reduce(&ones.slice(..len), &mut sums.slice_mut(..len), nccl::Sum)
+        })
+    };
+    sum(10)?;
+    misbehave(job, fault)?;
+    let outcome = sum(10).and_then(|()| peer.synchronize());
+    // The kernels give up, so the GPU can be used again.
+    let sums = stream.clone_dtoh(&sums)?;
+    outcome.context("the stream was released")?;
+    ensure!(
+        sums.iter().all(|&sum| sum == job.size() as f32),
+        "wrong sums with no error"
+    );
+    Ok(())
 }
 
 fn with_nvshmem(job: &Job, fault: Option<Case>) -> Result<()> {

@@ -7,6 +7,7 @@ mod checking;
 mod init;
 mod launch;
 mod overlap;
+mod peer;
 mod timing;
 mod works;
 
@@ -32,6 +33,8 @@ enum Part {
     Overlap,
     /// The host's cost of launching a kernel, on two ranks.
     Launch { library: PathBuf },
+    /// `gpucomm-peer` against NCCL and PyTorch, on any number of ranks.
+    Peer { torch: Option<PathBuf> },
     /// The time from the start of a process to its first result.
     Init { program: PathBuf },
     /// What `init` starts for gpucomm's turn.
@@ -56,6 +59,7 @@ fn main() -> anyhow::Result<()> {
         Part::Checking => checking::compare(),
         Part::Overlap => overlap::compare(),
         Part::Launch { library } => launch::compare(&library),
+        Part::Peer { torch } => peer::compare(torch.as_deref()),
         Part::Init { program } => init::compare(&program),
         Part::FirstResult {
             rank,

@@ -12,6 +12,7 @@ mod mesh;
 mod moves;
 mod numbers;
 mod overlap;
+mod peer;
 mod reductions;
 mod streams;
 
@@ -54,6 +55,7 @@ pub fn run(suite: &mut Suite) -> Result<()> {
         memory::run,
         launches::run,
         device::run,
+        peer::run,
         lifecycle::run,
     ] {
         section(suite, &f);

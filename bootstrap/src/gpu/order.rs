@@ -1,17 +1,20 @@
-//! Keeps a team's collectives in order when they move between streams.
+//! Keeps collectives that share scratch memory in order when they move between streams.
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUresult;
-use cudarc::driver::{CudaStream, DriverError};
-use gpucomm_bootstrap::backend::{GpuUser, TrackedStream};
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, DriverError};
+use gpucomm_buffer::Error;
 use gpucomm_buffer::stream::{Marker, StreamId};
 
-use crate::{Error, Result};
+use super::streams::{CAPTURING, TrackedStream};
+use super::user::GpuUser;
+
+type Result<T> = std::result::Result<T, Error>;
 
 /// Where a team's last collective went. Two at once would mix up their use of the team's scratch space.
 #[derive(Debug, Default)]
-pub(crate) struct StreamOrder {
+pub struct StreamOrder {
     /// The stream, and the team under whose number the work is known there.
     launched: Option<(Arc<TrackedStream>, StreamId, u32)>,
     /// The capture, and the point in it.
@@ -19,11 +22,14 @@ pub(crate) struct StreamOrder {
 }
 
 impl StreamOrder {
-    /// Makes `stream`, whose context is current, wait for the last collective.
+    /// Makes `stream` wait for the last collective.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of the current context.
     #[inline]
-    pub fn wait(&self, gpu: &GpuUser, stream: &CudaStream, capture: Option<u64>) -> Result<()> {
-        let stream = stream.cu_stream();
-        // SAFETY: the stream is borrowed, and its context is current.
+    pub unsafe fn wait(&self, gpu: &GpuUser, stream: CUstream, capture: Option<u64>) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
         let hold_back = |end: &Marker| unsafe { end.hold_back(stream) };
         match (capture, &self.captured, &self.launched) {
             (Some(capture), Some((known, end)), _) if capture == *known => Ok(hold_back(end)?),
@@ -45,11 +51,20 @@ impl StreamOrder {
     }
 
     /// Notes a collective that has just been captured.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of `context`.
     #[cold]
-    pub fn set_captured(&mut self, stream: &CudaStream, capture: u64) -> Result<()> {
-        let mut end = Marker::new(stream.context())?;
-        // SAFETY: the stream is borrowed, and in the marker's context.
-        unsafe { end.set(stream.cu_stream()) }?;
+    pub unsafe fn set_captured(
+        &mut self,
+        context: &Arc<CudaContext>,
+        stream: CUstream,
+        capture: u64,
+    ) -> Result<()> {
+        let mut end = Marker::new(context)?;
+        // SAFETY: the caller vouches for the stream.
+        unsafe { end.set(stream) }?;
         self.captured = Some((capture, end));
         Ok(())
     }
@@ -57,8 +72,8 @@ impl StreamOrder {
 
 #[cold]
 fn explain(error: DriverError) -> Error {
-    match error.0 {
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED => Error::Capturing,
+    match error {
+        CAPTURING => Error::Capturing,
         _ => error.into(),
     }
 }
