@@ -72,6 +72,9 @@ fn prepare(comm: &Communicator, options: &Options) -> Result<(Kernels, Board, [u
     if comm.is_borrowed() {
         return Err("the communicator is borrowed, so no failure could end a kernel".into());
     }
+    if env::var_os("GPUCOMM_SIMULATED").is_some() {
+        return Err("the simulator runs no kernels".into());
+    }
     if env::var_os("NCCL_P2P_DISABLE").is_some_and(|value| value == "1") {
         return Err("NCCL_P2P_DISABLE is set".into());
     }

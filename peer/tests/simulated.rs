@@ -18,7 +18,7 @@ fn assert_error<T>(result: nccl::Result<T>, text: &str) {
 fn all_ranks_say_alike_why_the_calls_go_to_nccl() {
     for (ranks, reason) in [
         (1, "serve 2 to 8 ranks, and there are 1"),
-        (2, "The simulator runs no kernels"),
+        (2, "the simulator runs no kernels"),
         (9, "and there are 9"),
     ] {
         simulate(ranks, |job| {

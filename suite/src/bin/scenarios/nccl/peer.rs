@@ -77,14 +77,15 @@ fn mixed(f: &Fixture) -> Result<()> {
 fn graph(f: &Fixture) -> Result<()> {
     let peer = quick(&f.comm, Route::Direct)?;
     let (mut own, mut ordinary) = (peer.alloc::<f32>(LEN)?, Shared::new(floats(f, LEN)?));
+    let (whole, mut returned) = (own.slice(..)?, None);
     let graph = capture(&f.stream, || {
-        let work = peer.overlap(own.slice(..)?, |side, mut it| {
-            side.all_reduce_in_place(&mut it, Sum)
-        })?;
+        let work = peer.overlap(whole, |side, mut it| side.all_reduce_in_place(&mut it, Sum))?;
         peer.all_reduce_in_place(&mut ordinary, Sum)?;
-        Ok(work.join(&f.stream).map(drop)?)
+        // Its drop would wait for events from outside the capture.
+        returned = Some(work.join(&f.stream)?);
+        Ok(())
     })?;
-    drop(peer);
+    drop((peer, returned));
     // This would free a workspace that has no user.
     quick(&f.comm, Route::Staged)?;
     f.stream.memcpy_dtod(&floats(f, LEN)?, &mut own)?;
@@ -104,9 +105,9 @@ fn threads(f: &Fixture) -> Result<()> {
         Peer::with_options(&f.comm, &options)?,
         Peer::with_options(&another(f)?, &options)?,
     ];
-    let buffers = [floats(f, LEN)?, floats(f, LEN)?];
     let run = |nth: usize| {
-        let (peer, src) = (&peers[nth], &buffers[nth]);
+        let peer = &peers[nth];
+        let src = peer.stream().clone_htod(&vec![f.rank as f32 + 1.0; LEN])?;
         let mut dst = peer.stream().alloc_zeros::<f32>(LEN)?;
         for len in [7, LEN].repeat(5) {
             peer.all_reduce(&src.slice(..len), &mut dst.slice_mut(..len), Sum)?;
