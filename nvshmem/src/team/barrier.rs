@@ -139,6 +139,7 @@ impl Team {
 impl TeamState {
     #[inline]
     pub fn barrier(&self, target: Target<'_>) -> Result<()> {
+        refuse_capture_without_mps(target)?;
         let operation = Operation::named("barrier");
         self.submit(operation, target, |calls| {
             self.enqueue_barrier(calls, target)
@@ -162,6 +163,7 @@ impl TeamState {
 
     #[inline]
     pub fn sync(&self, target: Target<'_>) -> Result<()> {
+        refuse_capture_without_mps(target)?;
         let operation = Operation::named("sync");
         self.submit(operation, target, |calls| self.enqueue_sync(calls, target))
     }
@@ -178,5 +180,14 @@ impl TeamState {
                 target.runtime.library.nvshmemx_team_sync_on_stream()?(self.handle, target.raw());
             check("nvshmemx_team_sync_on_stream", status)
         }
+    }
+}
+
+/// There the PEs meet on the host and wait for each other's events, which no graph can hold.
+#[inline]
+fn refuse_capture_without_mps(target: Target<'_>) -> Result<()> {
+    match target.capture {
+        Some(_) => target.runtime.require_mps("capturing a barrier or a sync"),
+        None => Ok(()),
     }
 }

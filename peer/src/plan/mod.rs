@@ -126,7 +126,8 @@ impl Layout {
                 chunk.staged()
             }
             chunk.plan.half = self.half;
-            (chunk.plan, self.blocks(share, PACK))
+            // Two packs for each thread were faster than one: fewer blocks meet at each barrier.
+            (chunk.plan, self.blocks(share, 2 * PACK))
         })
     }
 

@@ -23,7 +23,10 @@ fn meet(
     is_barrier: bool,
     stream: Handle,
 ) -> Result {
-    let team = world.team(team)?;
+    let (team, id) = (world.team(team)?, stream.resolve()?);
+    if crate::engine::lock().is_capturing(id)? {
+        world.require_own_gpu()?;
+    }
     world.clone().submit(
         stream,
         Task::new(name, move || {

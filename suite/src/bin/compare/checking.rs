@@ -7,7 +7,8 @@ use nccl::{Communicator, Job, Sum};
 
 use crate::timing::{Contender, time_in_turns};
 
-const ROUNDS: usize = 61;
+/// The difference is far smaller than the spread of one round.
+const ROUNDS: usize = 401;
 
 /// The all-reduces of a transformer of 32 layers.
 const CALLS_IN_A_STEP: usize = 64;
@@ -42,8 +43,8 @@ pub fn compare() -> Result<()> {
         time_in_turns(&on, work, ROUNDS, units, contenders.collect::<Result<_>>()?)
     };
     // A call of no elements launches nothing, so its time is the host's alone.
-    time("host's cost of a call", (2, 10_000), |_, _| 0, true)?;
-    let step = (8, CALLS_IN_A_STEP);
+    time("host's cost of a call", (1, 10_000), |_, _| 0, true)?;
+    let step = (2, CALLS_IN_A_STEP);
     time(
         "step that repeats",
         step,

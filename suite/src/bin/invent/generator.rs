@@ -433,7 +433,10 @@ impl Generator {
         let mut buffers = self.usable(Resource::Buffer);
         buffers.retain(|&buffer| self.program.buffers[buffer].0 != Memory::Slice);
         let calls = (0..self.rng.usize(1..=3)).filter_map(|_| {
-            let comm = self.any(Resource::Comm)?;
+            // A team's calls have barriers, which cannot be captured without MPS.
+            let has_mps = self.program.machine.gpus != Gpus::SharedWithoutMps;
+            let comm = self.any(Resource::Comm);
+            let comm = comm.filter(|&it| has_mps || !self.program.comms[it].is_team())?;
             let call = self.call(comm, &mut buffers.clone(), true)?;
             Some(Call { stream, ..call })
         });

@@ -69,6 +69,7 @@ fn awaited(f: &Fixture) -> Result<()> {
 /// An allocation frees what all PEs have dropped, and zeroes it if it uses it again.
 fn transfers(f: &Fixture) -> Result<()> {
     f.need_mps()?;
+    f.need_mps()?;
     let (stream, source, target) = (&f.stream, f.source::<u32>(8)?, f.target::<u32>(25)?);
     let (signal, count) = (
         f.world.alloc::<u64>(1)?.signal(0)?,
@@ -131,6 +132,7 @@ fn collectives(f: &Fixture) -> Result<()> {
 }
 
 fn slices(f: &Fixture) -> Result<()> {
+    f.need_mps()?;
     f.need_mapping()?;
     let stream = CudaContext::new(f.world.context().ordinal())?.per_thread_stream();
     let values = data::<u32>(f.me, 0..8);

@@ -188,6 +188,11 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
                     .all(|r| matches!(r, Err(Error::NeedsMps { .. }))),
                 "got {refusals:?}"
             );
+            capture(stream, || {
+                expect_error(world.barrier_all(stream), "without MPS")?;
+                expect_error(team.sync(stream), "without MPS")?;
+                Ok(dst.put(src, f.next, stream)?)
+            })?;
             team.sync(stream)?;
             Ok(team.barrier(stream)?)
         },
