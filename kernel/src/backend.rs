@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream};
-use gpucomm_bootstrap::backend::{Channel, ForeignGraph};
+use gpucomm_bootstrap::backend::{Channel, ForeignGraph, Operation};
 use gpucomm_buffer::Lease;
 use smallvec::SmallVec;
 
@@ -90,6 +90,7 @@ pub trait Handle {
 pub struct Site<'a> {
     /// The kernel's name.
     pub kernel: &'static str,
+    pub(crate) operation: Option<&'a Operation>,
     /// The kernel's module.
     pub image: &'a Image,
     /// The stream.
@@ -98,6 +99,15 @@ pub struct Site<'a> {
     pub graph: Option<ForeignGraph>,
     /// Whether that graph may have cudarc's slices.
     pub allows_slices: bool,
+}
+
+impl Site<'_> {
+    /// What the ranks compare for a collective launch.
+    #[inline(always)]
+    pub fn operation(&self) -> Operation {
+        self.operation
+            .map_or(Operation::named(self.kernel), |own| *own)
+    }
 }
 
 /// The leases of one launch. They count only once they are confirmed.

@@ -6,7 +6,7 @@ use std::{fmt, ptr};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig};
-use gpucomm_bootstrap::backend::ForeignGraph;
+use gpucomm_bootstrap::backend::{ForeignGraph, Operation};
 use gpucomm_buffer::{Buffer, BufferMut};
 
 use crate::arguments::{Arguments, Lender, Recycled};
@@ -26,6 +26,7 @@ pub struct Launch<'a, H> {
     stream: &'a Arc<CudaStream>,
     arguments: Recycled<'a>,
     mode: Mode,
+    operation: Option<&'a Operation>,
 }
 
 impl<H: Host> Kernel<H> {
@@ -41,6 +42,7 @@ impl<H: Host> Kernel<H> {
             stream,
             arguments,
             mode: Mode::default(),
+            operation: None,
         }
     }
 }
@@ -126,6 +128,13 @@ impl<'a, H: Host> Launch<'a, H> {
         self
     }
 
+    /// Has the ranks compare `operation` for a collective launch, in place of the kernel's name.
+    #[doc(hidden)]
+    pub fn compared_as(mut self, operation: &'a Operation) -> Self {
+        self.operation = Some(operation);
+        self
+    }
+
     /// Launches a kernel that does not wait for other ranks. Stream-ordered.
     ///
     /// # Safety
@@ -197,7 +206,10 @@ impl<'a, H: Host> Launch<'a, H> {
     unsafe fn submit(mut self, team: Option<Key>, config: LaunchConfig) -> Result<()> {
         let (module, function) = (&self.kernel.module, &*self.kernel.function);
         let mut config = Config::new(config, self.stream.cu_stream());
-        let (arguments, how) = (&mut *self.arguments, (&mut config, &self.mode));
+        let (arguments, how) = (
+            &mut *self.arguments,
+            (&mut config, &self.mode, self.operation),
+        );
         // SAFETY: the caller's promises are the same.
         unsafe { submit(module, function, self.stream, arguments, team, how) }
     }
@@ -215,7 +227,7 @@ unsafe fn submit<'a>(
     stream: &'a Arc<CudaStream>,
     arguments: &mut Arguments<'a>,
     team: Option<Key>,
-    (config, mode): (&mut Config, &Mode),
+    (config, mode, operation): (&mut Config, &Mode, Option<&'a Operation>),
 ) -> Result<()> {
     let (ours, theirs) = (&module.image.context, stream.context());
     if ours.cu_ctx() != theirs.cu_ctx() {
@@ -231,6 +243,7 @@ unsafe fn submit<'a>(
     let graph = unsafe { ForeignGraph::of(stream.cu_stream()) }?;
     let site = Site {
         kernel: function.name,
+        operation,
         image: &module.image,
         stream,
         allows_slices: graph.is_some() && arguments.parties.iter().any(|it| it.1.allows_slices()),

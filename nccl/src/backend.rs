@@ -10,8 +10,6 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use gpucomm_buffer::DataType;
 
-use crate::Error;
-
 /// A collective that has several routes. A reduction among them is a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -45,14 +43,23 @@ pub struct Collective {
     pub dst: CUdeviceptr,
 }
 
+/// How a substitute carries out a call.
+#[derive(Clone, Copy, Debug)]
+pub struct Taken {
+    /// Stands for the route, and all else that the ranks must agree on.
+    pub name: u64,
+    /// Whether it writes into the peers' own buffers. It is then launched only once they agree.
+    pub reaches_peers: bool,
+}
+
 /// Kernels that stand in for some of NCCL's.
 ///
 /// # Safety
 ///
 /// They touch only the call's buffers, and memory that the substitute keeps valid.
 pub unsafe trait Substitute: Debug + Send + Sync {
-    /// If it takes the call, a name for the route and all else that the ranks must agree on.
-    fn takes(&self, call: &Collective) -> Option<u64>;
+    /// How it would carry out the call, if it takes it.
+    fn takes(&self, call: &Collective) -> Option<Taken>;
 
     /// Launches a call that it takes.
     ///
@@ -70,5 +77,5 @@ pub unsafe trait Substitute: Debug + Send + Sync {
     fn give_up(&self);
 
     /// What a kernel has found wrong. That kernel holds its stream until it is given up.
-    fn problem(&self) -> Option<Error>;
+    fn problem(&self) -> Option<String>;
 }

@@ -79,7 +79,7 @@ impl Board {
             2 => Problem::NoRoom,
             _ => Problem::OtherWidth,
         };
-        Some(problem.describe("this rank", found, allowed))
+        Some(problem.describe("that rank", found, allowed))
     }
 }
 

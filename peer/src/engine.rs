@@ -5,8 +5,7 @@ use std::sync::{Arc, Weak};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use gpucomm_bootstrap::backend::fingerprint;
-use nccl::Error;
-use nccl::backend::{Collective, Substitute};
+use nccl::backend::{Collective, Substitute, Taken};
 use parking_lot::RwLock;
 
 use crate::board::Board;
@@ -19,7 +18,7 @@ use crate::route::{self, Operation, Route, Table};
 #[derive(Debug)]
 pub(crate) struct Engine {
     /// The same on all ranks, and no other engine's.
-    id: u64,
+    pub id: u64,
     pub kernels: Kernels,
     pub layout: Layout,
     pub team: Team,
@@ -157,8 +156,13 @@ impl Route {
 // offsets of this rank's, in an allocation that has the same size on all ranks and that this rank's own
 // mapping keeps alive. So even calls that differ between ranks stay within mapped memory.
 unsafe impl Substitute for Engine {
-    fn takes(&self, call: &Collective) -> Option<u64> {
-        self.choose(call).map(|(.., name)| name)
+    fn takes(&self, call: &Collective) -> Option<Taken> {
+        let (_, route, name) = self.choose(call)?;
+        let reaches_peers = route == Route::Direct;
+        Some(Taken {
+            name,
+            reaches_peers,
+        })
     }
 
     unsafe fn launch(&self, call: &Collective, stream: CUstream) -> Result<(), DriverError> {
@@ -181,7 +185,7 @@ unsafe impl Substitute for Engine {
         self.board.give_up();
     }
 
-    fn problem(&self) -> Option<Error> {
-        Some(Error::usage("an uneven exchange", self.board.problem()?))
+    fn problem(&self) -> Option<String> {
+        self.board.problem()
     }
 }

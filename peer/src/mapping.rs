@@ -4,7 +4,6 @@
 //! peer's kernel meets freed memory.
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
@@ -15,7 +14,7 @@ use cudarc::driver::sys::{
 use cudarc::driver::{CudaContext, DriverError, result};
 use gpucomm_bootstrap::backend::forked;
 use gpucomm_buffer::stream::bind;
-use nccl::Communicator;
+use nccl::{Communicator, Element, Shared};
 
 use crate::agree::{self, Agreed};
 use crate::mailbox::Mailbox;
@@ -105,14 +104,27 @@ impl Mapping {
             imported.map_err(|error| format!("the GPU cannot reach that of rank {peer}: {error}"))
         });
 
-        // After a failure the stream may still hold the fill.
-        let mapping = ManuallyDrop::new(mapping);
         let (own, len) = (mapping.of(rank), mapping.stride as usize);
         // SAFETY: that is this rank's memory, which is kept until the stream has been waited for.
         let filled = unsafe { result::memset_d8_async(own, 0, len, comm.stream().cu_stream()) };
-        let agreed = agree::all_have(comm, imported.and(filled.map_err(|it| it.to_string())))?;
-        let mapping = ManuallyDrop::into_inner(mapping);
-        Ok(agreed.map(|()| mapping))
+        match agree::all_have(comm, imported.and(filled.map_err(|it| it.to_string()))) {
+            Ok(agreed) => Ok(agreed.map(|()| mapping)),
+            Err(error) => {
+                // The stream may still hold the fill.
+                drop(Self::buffer::<u8>(Arc::new(mapping), comm, 0));
+                Err(error)
+            }
+        }
+    }
+
+    /// At most the first `len` elements of this rank's memory. They are freed after the stream's work.
+    pub fn buffer<T: Element>(mapping: Arc<Self>, comm: &Communicator, len: usize) -> Shared<T> {
+        let (own, len) = (
+            mapping.of(comm.rank()),
+            len.min(mapping.stride as usize / size_of::<T>()),
+        );
+        // SAFETY: the mapping has that much memory there, and its drop frees it.
+        unsafe { Shared::from_raw(comm.stream(), own, len, mapping) }
     }
 
     /// The address of the memory of `rank`.

@@ -53,11 +53,8 @@ pub(crate) fn fill_table(
         engine,
         start: memory.of(comm.rank()),
     };
-    // After a failure its stream may still hold the calls.
-    let memory = std::mem::ManuallyDrop::new(memory);
-    let how = timer.fill_table(has_exact_sums)?;
-    drop(std::mem::ManuallyDrop::into_inner(memory));
-    Ok(how.into())
+    let _kept_for_the_stream = Mapping::buffer::<u8>(memory, comm, 0);
+    timer.fill_table(has_exact_sums).map(String::from)
 }
 
 struct Timer<'a> {

@@ -44,7 +44,8 @@ impl Options {
     }
 
     /// Keeps sums on this crate's kernels even where NCCL is faster, so that their bits are the same in
-    /// every run. Where the kernels cannot run at all, the sums still go to NCCL.
+    /// every run. A sum still goes to NCCL in a group of several calls, on a tuned handle, and where the
+    /// kernels cannot run at all.
     pub fn exact_sums(mut self, are_exact: bool) -> Self {
         self.has_exact_sums = are_exact;
         self

@@ -12,7 +12,7 @@ use crate::kernels::Sum;
 use crate::mapping::Mapping;
 use crate::options::Options;
 use crate::route::{self, Choice, Operation, Route};
-use crate::{measure, setup};
+use crate::{agree, measure, setup};
 
 /// A handle to a [`Communicator`] whose collectives take the fastest route inside a node.
 ///
@@ -102,20 +102,25 @@ impl Peer {
                 format!("{problem}; give all ranks one size that fits"),
             )
         };
+        self.check()?;
         let Some(engine) = self.engine() else {
-            self.check()?;
-            if bytes > self.stream().context().mem_get_info()?.0 {
-                return Err(refusal(format!("the GPU has no room for {bytes} bytes")));
+            let all = agree::gather(self, &(bytes, self.stream().context().mem_get_info()?.0))?;
+            if let Some(rank) = all
+                .iter()
+                .position(|&(theirs, free)| theirs != all[0].0 || theirs > free)
+            {
+                let ((first, _), (theirs, free)) = (all[0], all[rank]);
+                return Err(refusal(format!(
+                    "rank 0 asks for {first} bytes, and rank {rank} for {theirs} with room for {free}"
+                )));
             }
             return Ok(Shared::new(self.stream().alloc_zeros(len)?));
         };
-        self.check()?;
         let _allocating = self.inner.allocating.lock();
         gpucomm_buffer::sweep();
         let mapping = Arc::new(Mapping::new(self, bytes)?.map_err(refusal)?);
         engine.add(&mapping);
-        // SAFETY: the mapping has that much memory at this rank's address, and its drop frees it.
-        Ok(unsafe { Shared::from_raw(self.stream(), mapping.of(self.rank()), len, mapping) })
+        Ok(Mapping::buffer(mapping, self, len))
     }
 
     /// The route of a call whose larger buffer has `len` elements, and why. It is the same on all ranks,
@@ -146,7 +151,7 @@ impl Peer {
         Choice { route, reason }
     }
 
-    /// As [`Communicator::with_stream`]. A peer's kernels run one after the other, on whatever streams.
+    /// As [`Communicator::with_stream`]. A peer's calls run one after the other, on whatever streams.
     ///
     /// # Errors
     ///

@@ -1,6 +1,10 @@
 //! An uneven all-to-all whose counts are on the device.
 
+use std::ops::Range;
+
 use cudarc::driver::LaunchConfig;
+use gpucomm_bootstrap::backend::{Memory, Operation};
+use gpucomm_buffer::stream::refuse_capture;
 use nccl::{Buffer, BufferMut, Element, Error, RawBuffer, Result, Shared};
 
 use crate::board::Problem;
@@ -25,7 +29,7 @@ impl Peer {
     ///
     /// Returns [`Error::Usage`] unless `src` and `dst` are whole rows and apart, and each list has a count
     /// for each rank. If a rank is sent more rows than it has room for, or sends more than it has, nothing
-    /// is written out of bounds and the communicator fails. That error may come from the rank's next wait.
+    /// is written out of bounds and the communicator fails. That error may come from a later call or wait.
     /// See also the [common errors](nccl::Communicator#common-errors).
     pub fn dispatch<T: Element>(
         &self,
@@ -83,23 +87,44 @@ impl Peer {
             );
             return Err(Error::usage(name, problem));
         }
-        if overlap(src, dst) || arrived.as_deref().is_some_and(|it| overlap(counts, it)) {
+        self.check()?;
+        let written = [
+            self.extent(dst),
+            arrived.as_deref().and_then(|it| self.extent(it)),
+        ];
+        let others = [self.extent(src), self.extent(counts), written[1].clone()];
+        let overlaps = |a: &Range<u64>, b: &Range<u64>| a.start.max(b.start) < a.end.min(b.end);
+        let clashes = |nth: usize| {
+            let mut others = others[..others.len() - nth].iter().flatten();
+            written[nth]
+                .as_ref()
+                .is_some_and(|own| others.any(|other| overlaps(own, other)))
+        };
+        if clashes(0) || clashes(1) {
             return Err(Error::usage(
                 name,
-                "a source and its destination overlap; use separate buffers",
+                "an output overlaps another argument; use separate buffers",
             ));
         }
         let row_bytes = width.saturating_mul(size_of::<T>());
         let sizes = [lens[0] / width, lens[1] / width, row_bytes].map(|it| it as u64);
+        let operation = Operation {
+            count: width,
+            dtype: T::TYPE.name(),
+            memory: Memory::Route(self.engine().map_or(0, |engine| engine.id)),
+            ..Operation::named(name)
+        };
         match self.engine() {
-            Some(engine) => self.on_device(engine, (src, counts), dst, arrived, sizes),
+            Some(engine) => {
+                self.on_device((engine, &operation), (src, counts), dst, arrived, sizes)
+            }
             None => self.through_host(name, (src, counts), dst, arrived, sizes),
         }
     }
 
     fn on_device(
         &self,
-        engine: &Engine,
+        (engine, operation): (&Engine, &Operation),
         (src, counts): (&impl Buffer, &impl Buffer),
         dst: &mut impl BufferMut,
         arrived: Option<&mut impl BufferMut>,
@@ -114,7 +139,10 @@ impl Peer {
             slot: engine.layout.slot(),
         };
         let launch = engine.kernels.uneven.launch_builder(self.stream());
-        let launch = launch.structure(&engine.team).structure(&uneven);
+        let launch = launch
+            .structure(&engine.team)
+            .structure(&uneven)
+            .compared_as(operation);
         let launch = launch.buffer(src).buffer(counts).buffer_mut(dst);
         let launch = match arrived {
             Some(arrived) => launch.buffer_mut(arrived),
@@ -143,7 +171,15 @@ impl Peer {
         self.synchronize()?;
         let mut matrix = stream.alloc_zeros::<u32>(size * size)?;
         self.all_gather(counts, &mut matrix)?;
-        let all = agree::gather(self, &sizes)?;
+        let all = agree::gather(self, &(sizes, format!("{name} of {}", T::TYPE)))?;
+        if let Some(rank) = all.iter().position(|theirs| theirs.1 != all[0].1) {
+            let problem = format!(
+                "rank 0 called {}, and rank {rank} {}",
+                all[0].1, all[rank].1
+            );
+            return Err(self.fail(Error::usage(name, problem)));
+        }
+        let all = Vec::from_iter(all.into_iter().map(|theirs| theirs.0));
         let matrix = stream.clone_dtoh(&matrix)?;
         let sent = |rank: usize| {
             matrix[rank * size..][..size]
@@ -188,6 +224,20 @@ impl Peer {
         }?)
     }
 
+    /// The addresses of a buffer. During a capture they are known only if it has a reference count.
+    fn extent(&self, buffer: &impl Buffer) -> Option<Range<u64>> {
+        let (start, bytes) = match buffer.region() {
+            Some(region) => (region.ptr(), region.num_bytes()),
+            None => {
+                // SAFETY: the handle keeps its stream alive.
+                unsafe { refuse_capture(self.stream().cu_stream()) }.ok()?;
+                let lease = buffer.lease(self.stream()).ok()?.tentative();
+                (lease.ptr(), lease.num_bytes())
+            }
+        };
+        Some(start..start + bytes as u64)
+    }
+
     fn check_counts(&self, name: &'static str, counts: &impl Buffer) -> Result<()> {
         let (len, size) = (counts.element_count(), self.size());
         let problem = || format!("there are {len} counts; give one for each of the {size} ranks");
@@ -195,12 +245,4 @@ impl Peer {
             .then_some(())
             .ok_or_else(|| Error::usage(name, problem()))
     }
-}
-
-/// Only buffers with a reference count can have two handles to one element.
-fn overlap(first: &impl Buffer, second: &impl Buffer) -> bool {
-    let Some((a, b)) = first.region().zip(second.region()) else {
-        return false;
-    };
-    a.ptr().max(b.ptr()) < (a.ptr() + a.num_bytes() as u64).min(b.ptr() + b.num_bytes() as u64)
 }

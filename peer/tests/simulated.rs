@@ -61,7 +61,9 @@ fn options_that_differ_or_are_out_of_range_are_refused_on_all_ranks() {
         ] {
             assert_error(Peer::with_options(&comm, &options), problem);
         }
-        assert_error(Peer::new(&comm)?.alloc::<u64>(usize::MAX), "no room");
+        let peer = Peer::new(&comm)?;
+        assert_error(peer.alloc::<u64>(usize::MAX), "with room for");
+        assert_error(peer.alloc::<u8>(job.rank()), "rank 1 for 1 with");
         Ok(())
     });
 }
@@ -92,12 +94,30 @@ fn bad_arguments_of_a_dispatch_leave_the_communicator_usable_and_bad_counts_fail
             peer.combine(&rows, &counts, &mut rows.slice(4..)?, 2),
             "overlap",
         );
+        let aliased = peer.combine(&rows.as_view(), &counts, &mut rows.slice(4..)?, 2);
+        assert_error(aliased, "overlap");
         peer.check()?;
         job.barrier()?;
         let outcome = peer.dispatch(&rows, &counts, &mut dst, &mut arrived, 2);
         assert_error(outcome, "rank 1 is sent 4 rows, and has room for 3");
         assert_eq!(stream.clone_dtoh(&dst)?, [0; 6]);
         assert!(peer.check().is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dispatch_that_meets_a_combine_is_refused() {
+    simulate(2, |job| {
+        let peer = Peer::new(&connect(job)?)?;
+        let stream = peer.stream();
+        let (rows, counts) = (stream.clone_htod(&[7u8; 2])?, stream.clone_htod(&[1, 1])?);
+        let (mut dst, mut arrived) = (stream.alloc_zeros::<u8>(2)?, stream.alloc_zeros(2)?);
+        let outcome = match job.rank() {
+            0 => peer.dispatch(&rows, &counts, &mut dst, &mut arrived, 1),
+            _ => peer.combine(&rows, &counts, &mut dst, 1),
+        };
+        assert_error(outcome, "dispatch of u8, and rank 1 combine of u8");
         Ok(())
     });
 }

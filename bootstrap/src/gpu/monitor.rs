@@ -304,7 +304,10 @@ impl Gpu {
                 .users
                 .iter_mut()
                 .filter(|it| it.phase == Phase::Healthy);
-            healthy.for_each(|it| it.stuck.look_at(&it.user));
+            for it in healthy {
+                it.user.probe();
+                it.stuck.look_at(&it.user);
+            }
         }
         let untold = hold::advance(&mut self.users);
         let is_gone = |Watched { user, phase, .. }: &mut Watched| {

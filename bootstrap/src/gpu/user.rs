@@ -18,10 +18,13 @@ use super::{
     streams::{CAPTURING, Owner, TrackedStream, is_of},
     told::{Caller, Incident},
 };
-use crate::control::{ChannelState, Member, Session};
+use crate::control::{ChannelState, Failure, Member, Session};
 
 /// Ends operations that a failure holds. It may block.
 type Action = Box<dyn FnOnce() + Send>;
+
+/// Tells why a kernel has stopped and holds its stream, if one has. It does not block.
+type Probe = Box<dyn Fn() -> Option<String> + Send>;
 
 /// Tracks the work that one communicator or world has on the GPU.
 pub struct GpuUser {
@@ -39,6 +42,7 @@ pub struct GpuUser {
     caller_key: AtomicUsize,
     /// What the release runs. `None` once it has.
     pub(super) actions: Mutex<Option<Vec<Action>>>,
+    probes: Mutex<Vec<Probe>>,
     streams: Mutex<Vec<Arc<TrackedStream>>>,
     sides: Sides,
     /// Each operation in a framework's graph has a reference.
@@ -64,6 +68,7 @@ impl GpuUser {
             caller: Mutex::default(),
             caller_key: AtomicUsize::new(0),
             actions: Mutex::new(Some(Vec::new())),
+            probes: Mutex::default(),
             streams: Mutex::default(),
             sides: Sides::default(),
             graphs: Arc::default(),
@@ -288,6 +293,20 @@ impl GpuUser {
         match &mut *self.actions.lock() {
             Some(actions) => actions.push(action),
             None => run(action),
+        }
+    }
+
+    /// Has the monitor fail the channel once `probe` gives a reason. The program may be in a wait of
+    /// cudarc's, and so never ask.
+    pub fn watch(&self, probe: impl Fn() -> Option<String> + Send + 'static) {
+        self.probes.lock().push(Box::new(probe));
+    }
+
+    pub(super) fn probe(&self) {
+        let reason = self.probes.lock().iter().find_map(|probe| probe());
+        if let Some(reason) = reason {
+            let failure = Failure::rank(self.channel.own_rank, format!("failed: {reason}"));
+            self.member().fail_channel(&self.channel, failure, true);
         }
     }
 

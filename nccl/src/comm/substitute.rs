@@ -15,6 +15,8 @@ impl Communicator {
     pub fn with_substitute(&self, substitute: Arc<dyn Substitute>) -> Self {
         let (raw, gpu) = (&self.core.raw, self.core.channel.gpu());
         let weak = Arc::downgrade(&substitute);
+        let watched = weak.clone();
+        gpu.watch(move || watched.upgrade()?.problem());
         gpu.when_released(move || weak.upgrade().iter().for_each(|it| it.give_up()));
         raw.has_kernels.store(true, Ordering::Relaxed);
 

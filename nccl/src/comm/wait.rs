@@ -124,17 +124,8 @@ impl Core {
         }
     }
 
-    /// Asks for errors in a substitute's kernels, and in NCCL's own threads unless a call is under way.
+    /// Asks for errors in NCCL's own threads, unless a call is under way.
     pub(crate) fn poll_background(&self) -> Result<()> {
-        if let Some(problem) = self
-            .raw
-            .substitutes
-            .lock()
-            .iter()
-            .find_map(|it| it.problem())
-        {
-            return Err(problem);
-        }
         match self.raw.state.try_lock() {
             Some(state) if *state == State::Active => {
                 // SAFETY: `state` is held and not closed.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::CudaContext;
-use gpucomm_bootstrap::backend::{Channel, ForeignGraph, Operation};
+use gpucomm_bootstrap::backend::{Channel, ForeignGraph};
 use gpucomm_kernel::backend::{self, Host, Image, Key, Owner, Party, Site};
 
 use super::layout::Layout;
@@ -76,7 +76,7 @@ impl Party for Communicator {
             || {
                 core.raw.has_kernels.store(true, Relaxed);
                 if is_collective {
-                    core.channel.begin(Operation::named(site.kernel))?;
+                    core.channel.begin(site.operation())?;
                 }
                 self.before_launch(is_captured)?;
                 launch()?;

@@ -88,10 +88,10 @@ pub(crate) fn of_group<'a>(
         let fused = own.clone().filter(is_fused).count();
         own.map(move |call| {
             let mut announcement = call.announcement(call.named_memory());
-            if let Some((.., name)) = call.substituted().filter(|_| calls.len() == 1) {
+            if let Some((.., taken)) = call.substituted().filter(|_| calls.len() == 1) {
                 let own = fingerprint_of(announcement.operation.memory);
                 (announcement.operation.memory, announcement.route) =
-                    (Memory::Route(name ^ own), Route::None);
+                    (Memory::Route(taken.name ^ own), Route::None);
             }
             if is_fused(&call) {
                 announcement.operation.others_in_group = fused - 1;

@@ -8,7 +8,7 @@ use gpucomm_buffer::DataType;
 use nccl_sys::{Library, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclScalarResidence_t};
 
 use super::single_rank;
-use crate::backend::{Collective, Operation, Substitute};
+use crate::backend::{Collective, Operation, Substitute, Taken};
 use crate::library::{Status, check, status_of};
 use crate::reduction::Operator;
 use crate::{Communicator, ReduceOp, Result};
@@ -112,8 +112,8 @@ impl Call<'_> {
         }
     }
 
-    /// If the handle's substitute takes it: that, the call as it sees it, and its name for the route.
-    pub(super) fn substituted(&self) -> Option<(&dyn Substitute, Collective, u64)> {
+    /// If the handle's substitute takes it: that, the call as it sees it, and how.
+    pub(super) fn substituted(&self) -> Option<(&dyn Substitute, Collective, Taken)> {
         let substitute = self.comm.substitute.as_deref()?;
         let is_sum = |by: Combine| matches!(by.0, Operator::BuiltIn(ReduceOp::Sum));
         let (operation, root) = match self.kind {

@@ -188,8 +188,15 @@ unsafe fn issue_group(calls: &[Call<'_>], purpose: Purpose) -> Result<Duration> 
     };
     // In a group of several calls, NCCL's wait for each other at once, and a substitute's could not.
     if let ([call], Purpose::Launch | Purpose::Capture(_)) = (calls, purpose)
-        && let Some((substitute, collective, _)) = call.substituted()
+        && let Some((substitute, collective, taken)) = call.substituted()
     {
+        // As with registered memory, a call that differs must never run.
+        let core = &call.comm.core;
+        match purpose {
+            _ if !taken.reaches_peers => {}
+            Purpose::Launch => core.channel.await_agreement()?,
+            _ => core.has_registered.store(true, Ordering::Relaxed),
+        }
         // SAFETY: the call's buffers are leased, and its stream follows the last such kernel.
         unsafe { substitute.launch(&collective, stream_of(call)) }?;
         return Ok(Duration::ZERO);

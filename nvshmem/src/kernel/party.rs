@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use gpucomm_bootstrap::backend::{ForeignGraph, Operation};
+use gpucomm_bootstrap::backend::ForeignGraph;
 use gpucomm_kernel::Handle;
 use gpucomm_kernel::backend::{Key, Leases, OWNER, Party, Result, Site};
 
@@ -78,7 +78,7 @@ impl Party for Team {
             return self.world.submit(site, false, launch);
         }
         Party::check(self, site)?;
-        let (operation, target) = (Operation::named(site.kernel), target(&self.world, site));
+        let (operation, target) = (site.operation(), target(&self.world, site));
         Ok((self.state).submit_broadcast(operation, target, |_| Ok(launch()?))?)
     }
 }

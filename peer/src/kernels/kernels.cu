@@ -292,7 +292,11 @@ struct Barriers {
                 is_late = static_cast<int>(arrived - passed) < 0;
             } while (is_late && !patience.has_run_out(team));
         }
-        return !__syncthreads_or(is_late);
+        if (!__syncthreads_or(is_late)) return true;
+        // It takes its arrival back, so that a partner which starts only now leaves its buffers alone.
+        if (threadIdx.x < team.size)
+            *static_cast<volatile u32 *>(&control(team, threadIdx.x)->arrived[blockIdx.x][team.rank]) = passed - (1 << 30);
+        return false;
     }
 };
 

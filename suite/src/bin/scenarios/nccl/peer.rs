@@ -236,7 +236,9 @@ fn differing(f: &Fixture) -> Result<()> {
         let comm = another(f)?;
         let peer = quick(&comm, Route::Direct)?;
         needs_kernels(&peer)?;
-        let memory = peer.alloc::<f32>(64)?;
+        let mut memory = peer.alloc::<f32>(64)?;
+        comm.stream()
+            .memcpy_htod(&[f.rank as f32 + 1.0; 64], &mut memory)?;
         let (handle, start): (&Communicator, _) = match f.rank {
             0 if is_plain => (&comm, 0),
             0 => (&peer, 32),
@@ -245,6 +247,22 @@ fn differing(f: &Fixture) -> Result<()> {
         f.job.barrier()?;
         let outcome = handle.all_reduce_in_place(&mut memory.slice(start..start + 32)?, Sum);
         expect_error(outcome.and_then(|()| comm.synchronize()), "through a Peer")?;
+        f.job.barrier()?;
+        let other = comm
+            .stream()
+            .clone_dtoh(&memory.slice(32 - start..64 - start)?)?;
+        expect_equal(&other, &[f.rank as f32 + 1.0; 32])?;
     }
-    Ok(())
+    let peer = quick(&another(f)?, Route::Staged)?;
+    let Experts {
+        rows: [src, mut dst, _],
+        counts: [counts, mut arrived],
+        ..
+    } = Experts::new(f, 1)?;
+    f.job.barrier()?;
+    let outcome = match f.rank {
+        0 => peer.dispatch(&src, &counts, &mut dst, &mut arrived, 1),
+        _ => peer.combine(&src, &counts, &mut dst, 1),
+    };
+    expect_error(outcome.and_then(|()| peer.synchronize()), "combine(1 u16")
 }
