@@ -45,6 +45,9 @@ mod nccl {}
 #[doc = include_str!("../../docs/nvshmem.md")]
 mod nvshmem {}
 
+#[doc = include_str!("../../docs/peer.md")]
+mod peer {}
+
 #[doc = include_str!("../../docs/performance.md")]
 mod performance {}
 
