@@ -75,8 +75,11 @@ impl History {
     }
 }
 
-/// The least distance at which the end of `items` repeats for longest, or 1 if it does not. It takes
-/// linear time, as the Z algorithm does.
+/// The distance at which the end of `items` repeats for longest, or 1 if it does not. It takes linear
+/// time, as the Z algorithm does.
+///
+/// A tie goes to the greatest distance. When a loop resumes, the least is the loop's last exit, which
+/// would be predicted again after every turn.
 fn best_period(items: &[u64]) -> usize {
     let back = |distance: usize| items[items.len() - 1 - distance];
     let Some(nearest) = items.iter().rev().skip(1).position(|&it| it == back(0)) else {
@@ -96,7 +99,7 @@ fn best_period(items: &[u64]) -> usize {
             length += 1;
         }
         lengths[period] = length as u32;
-        if length > lengths[best] as usize {
+        if length >= lengths[best] as usize {
             best = period;
         }
         if period + length > to {
@@ -131,6 +134,18 @@ mod tests {
             let step = Vec::from_iter((0..rng.usize(1..60)).map(|_| rng.usize(..kinds)));
             misses(&mut history, &[setup, step.repeat(2)].concat());
             assert_eq!(misses(&mut history, &step.repeat(3)), 0, "{step:?}");
+        }
+    }
+
+    #[test]
+    fn a_step_that_resumes_after_other_calls_is_soon_predicted_again() {
+        for step in [&[1][..], &[1, 2, 1, 3]] {
+            let mut history = History::default();
+            for (round, times) in [500, 500, 200, 900, 500].into_iter().enumerate() {
+                let missed = misses(&mut history, &step.repeat(times));
+                assert!(missed <= 2 * step.len() + 2, "{missed} in round {round}");
+                misses(&mut history, &[10 + round, 20]);
+            }
         }
     }
 
