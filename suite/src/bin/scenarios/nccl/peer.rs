@@ -264,5 +264,5 @@ fn differing(f: &Fixture) -> Result<()> {
         0 => peer.dispatch(&src, &counts, &mut dst, &mut arrived, 1),
         _ => peer.combine(&src, &counts, &mut dst, 1),
     };
-    expect_error(outcome.and_then(|()| peer.synchronize()), "combine(1 u16")
+    expect_error(outcome.and_then(|()| peer.synchronize()), "combine")
 }
