@@ -359,11 +359,7 @@ impl Program {
             matches!(step, Step::Read { wait, .. } | Step::Settle(wait)
                 if matches!(wait, Wait::CudarcSynchronize | Wait::CudarcCopy))
         });
-        // A live graph is the main thread's work in flight, and that thread is not told in a join.
-        let joins_beside_graph = self.steps.iter().any(|&(thread, _)| thread != 0)
-            && (self.routines.iter()).any(|it| matches!(it, Routine::Foreign { .. }));
-        let may_stay_untold = waits_in_cudarc || joins_beside_graph || self.ending == Ending::Drop;
-        self.has_revoke() && !self.has_teams() && !may_stay_untold
+        self.has_revoke() && !waits_in_cudarc && !self.has_teams() && self.ending != Ending::Drop
     }
 
     /// The indices of the steps, cut where threads start and where they have all ended.

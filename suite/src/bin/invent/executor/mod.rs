@@ -21,7 +21,7 @@ use nccl::{Communicator, Job, process};
 use parking_lot::Mutex;
 
 use crate::journal::{Blame, Event, Journal};
-use crate::program::Program;
+use crate::program::{Program, Routine};
 use buffers::Slot;
 use calls::Handle;
 use faults::Trap;
@@ -113,12 +113,23 @@ impl Rank<'_> {
             thread::scope(|scope| {
                 let spawn = |thread| scope.spawn(move || self.run_thread(phase, thread));
                 let threads = Vec::from_iter(threads.into_iter().map(spawn));
+                let watched = self.watch_graphs(|| threads.iter().all(|it| it.is_finished()));
                 let outcomes = Vec::from_iter(threads.into_iter().map(|it| it.join()));
                 let unwind = |panic| std::panic::resume_unwind(panic);
                 let outcomes = outcomes.into_iter().map(|it| it.unwrap_or_else(unwind));
-                outcomes.fold(Ok(()), Result::and)
+                outcomes.fold(watched, Result::and)
             })
         })
+    }
+
+    /// A graph of cudarc's is this thread's work in flight, so nothing is released until it has been told.
+    fn watch_graphs(&self, is_over: impl Fn() -> bool) -> Result<(), Logged> {
+        let is_foreign = |it: &Routine| matches!(it, Routine::Foreign { .. });
+        while self.program.routines.iter().any(is_foreign) && !is_over() {
+            (self.job.check()).map_err(|error| self.log.error(error.into()))?;
+            thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
     }
 
     fn run_thread(&self, phase: &[usize], thread: usize) -> Result<(), Logged> {
