@@ -27,6 +27,8 @@
 
 #[doc(hidden)]
 pub mod launch;
+#[doc(hidden)]
+pub mod ptx;
 mod simulation;
 
 pub use gpucomm_bootstrap::Job;

@@ -190,49 +190,17 @@ fn for_hopper() -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-    use std::process::Command;
+    use gpucomm_testing::ptx::{assert_assembles, assert_matches_source};
 
     use super::*;
-
-    fn run(program: &str, arguments: &[&str]) -> String {
-        let home = std::env::var("CUDA_HOME").expect("CUDA_HOME names the toolkit");
-        let output = Command::new(Path::new(&home).join("nvidia/cu13/bin").join(program))
-            .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels"))
-            .args(arguments)
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
-    }
 
     #[test]
     #[ignore = "needs the nvcc that scripts/test installs"]
     fn the_ptx_matches_its_source_and_assembles_in_both_forms() {
-        let arguments = ["-ptx", "-arch=sm_75", "kernels.cu", "-o", "/dev/stdout"];
-        let compiled = run("nvcc", &arguments);
-        let body = compiled[compiled.find(".address_size").unwrap()..].lines();
-        let is_code = |line: &&str| {
-            !line.is_empty() && (!line.starts_with("//") || *line == "// PROGRAMMATIC")
-        };
-        // A hint that old drivers do not know.
-        let body = body.filter(|line| !line.contains("used_bytes_mask"));
-        let lines = Vec::from_iter(body.map(str::trim).filter(is_code)).join("\n");
-        let ptx = format!(
-            "// Made from the kernels.cu beside it.\n.version 6.0\n.target sm_70\n{lines}\n"
-        );
-        let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels/kernels.ptx");
-        if std::env::var_os("GPUCOMM_TEST_BLESS").is_some() {
-            return std::fs::write(shipped, &ptx).unwrap();
-        }
-        assert!(ptx == PTX.trim_end_matches('\0'), "set GPUCOMM_TEST_BLESS");
-        run("ptxas", &["-arch=sm_75", shipped, "-o", "/dev/null"]);
-
-        let (hopper, file) = (for_hopper(), tempfile::NamedTempFile::new().unwrap());
+        assert_matches_source(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels"), "sm_70");
+        let hopper = for_hopper();
         assert!(hopper.contains("griddepcontrol.wait"));
-        std::fs::write(&file, hopper.trim_end_matches('\0')).unwrap();
-        let file = file.path().to_str().unwrap();
-        run("ptxas", &["-arch=sm_90", file, "-o", "/dev/null"]);
+        assert_assembles(hopper.trim_end_matches('\0'), "sm_90");
     }
 
     #[test]
