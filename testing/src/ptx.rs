@@ -7,13 +7,13 @@ use std::process::Command;
 /// Panics unless `kernels.ptx` in `folder` is what `kernels.cu` there compiles to, and assembles.
 /// With `GPUCOMM_TEST_BLESS` set, it writes that file first.
 ///
-/// `target` is the oldest architecture that has every instruction which the source needs.
-pub fn assert_matches_source(folder: impl AsRef<Path>, target: &str) {
+/// `header` takes the place of nvcc's. It names the oldest dialect that has every instruction which
+/// the source needs.
+pub fn assert_matches_source(folder: impl AsRef<Path>, header: &str) {
     let folder = folder.as_ref();
     let source = fs::read_to_string(folder.join("kernels.cu")).unwrap();
     let compiled = run("nvcc", &["-ptx", "-arch=sm_75"], "kernels.cu", &source);
-    let mut ptx =
-        format!("// Made from the kernels.cu beside it.\n.version 6.0\n.target {target}\n");
+    let mut ptx = header.to_owned();
     let lines = compiled.lines().map(str::trim);
     for line in lines.skip_while(|line| !line.starts_with(".address_size")) {
         let is_remark = line.starts_with("//") && line != "// PROGRAMMATIC";

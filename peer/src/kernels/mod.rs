@@ -194,10 +194,12 @@ mod tests {
 
     use super::*;
 
+    const HEADER: &str = "// Made from the kernels.cu beside it.\n.version 6.0\n.target sm_70\n";
+
     #[test]
     #[ignore = "needs the nvcc that scripts/test installs"]
     fn the_ptx_matches_its_source_and_assembles_in_both_forms() {
-        assert_matches_source(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels"), "sm_70");
+        assert_matches_source(concat!(env!("CARGO_MANIFEST_DIR"), "/src/kernels"), HEADER);
         let hopper = for_hopper();
         assert!(hopper.contains("griddepcontrol.wait"));
         assert_assembles(hopper.trim_end_matches('\0'), "sm_90");
