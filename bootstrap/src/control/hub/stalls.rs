@@ -9,14 +9,36 @@ use super::{
     blame::{Views, ahead_of},
     view::ChannelView,
 };
-use crate::control::{ChannelId, Failure, Waiter, failure::Cause, message::Update};
+use crate::control::{
+    ChannelId, Failure, Waiter,
+    failure::Cause,
+    message::{Progress, Update},
+};
 
 #[derive(Default)]
 pub(super) struct Stalls {
     /// Each rank with a channel on which its GPU work or a call stands still.
     stuck: BTreeSet<(usize, ChannelId)>,
-    /// The ranks that have issued nothing since they were sent a failure, with its channel's name.
-    interrupted: BTreeMap<usize, (String, Failure)>,
+    /// The last failure that each rank was sent.
+    interruptions: BTreeMap<usize, Interruption>,
+}
+
+struct Interruption {
+    channel: String,
+    failure: Failure,
+    /// The first that the rank issued afterwards, and where.
+    sequel: Option<(ChannelId, Progress)>,
+}
+
+/// What counts as an excuse. Each is tried only if the ones before it lead to nobody.
+#[derive(Clone, Copy, PartialEq)]
+enum Excuses {
+    Waits,
+    /// The rank at fault may have GPU work of its own that never ends.
+    WaitsOfHosts,
+    /// A rank that skips work because of a failure, and goes on to its teardown, closes a circle of
+    /// waits. So the failure counts until the peers have matched what the rank did next.
+    UnmatchedSequels,
 }
 
 /// One rank's wait for another.
@@ -34,8 +56,10 @@ impl Stalls {
         match update {
             Update::Stuck(true) => _ = self.stuck.insert((rank, channel.id)),
             Update::Stuck(false) | Update::Leave(_) => _ = self.stuck.remove(&(rank, channel.id)),
-            Update::Progress(_) if has_heard && !channel.failed => {
-                _ = self.interrupted.remove(&rank)
+            Update::Progress(progress) if has_heard && !channel.failed => {
+                if let Some(interruption) = self.interruptions.get_mut(&rank) {
+                    (interruption.sequel).get_or_insert_with(|| (channel.id, progress.clone()));
+                }
             }
             _ => {}
         }
@@ -46,15 +70,23 @@ impl Stalls {
     pub fn explain(&mut self, failure: &mut Failure, channel: &ChannelView, views: &Views) {
         // A failure that a member has reported comes with its origin.
         if failure.origin.is_none() {
-            // The rank at fault may have GPU work of its own that never ends.
-            let _ = (self.trace(failure, channel, views, true))
-                .or_else(|| self.trace(failure, channel, views, false));
+            [
+                Excuses::Waits,
+                Excuses::WaitsOfHosts,
+                Excuses::UnmatchedSequels,
+            ]
+            .into_iter()
+            .find_map(|excuses| self.trace(failure, channel, views, excuses));
             failure.origin = Some(channel.id);
         }
         let members = Vec::from_iter(channel.views.keys().copied());
         for &rank in &members {
-            let seen = failure.seen_by(channel.waiter(rank), &members);
-            self.interrupted.insert(rank, (channel.name.clone(), seen));
+            let interruption = Interruption {
+                channel: channel.name.clone(),
+                failure: failure.seen_by(channel.waiter(rank), &members),
+                sequel: None,
+            };
+            self.interruptions.insert(rank, interruption);
         }
     }
 
@@ -63,7 +95,7 @@ impl Stalls {
         failure: &mut Failure,
         channel: &ChannelView,
         views: &Views,
-        follows_gpus: bool,
+        excuses: Excuses,
     ) -> Option<()> {
         let Cause::Timeout {
             behind, verdict, ..
@@ -75,13 +107,14 @@ impl Stalls {
         if first.is_some_and(|member| member.is_silent()) {
             return Some(());
         }
-        let graph = Graph::new(self, channel, views, follows_gpus);
+        let graph = Graph::new(self, channel, views, excuses);
         let (end, mut chain) = graph.search(behind, channel)?;
         let last = chain.last().map(|it| &it.channel);
         let late = graph.late.get(&end).into_iter().flatten();
         let late = late.min_by_key(|view| Some(&view.name) != last);
-        let is_excuse = |it: &&(_, Failure)| late.is_none() || it.1.culprit() != Some(end);
-        if let Some((name, earlier)) = self.interrupted.get(&end).filter(is_excuse) {
+        let is_excuse = |it: &&&Interruption| late.is_none() || it.failure.culprit() != Some(end);
+        if let Some(interruption) = graph.interrupted.get(&end).filter(is_excuse) {
+            let (name, earlier) = (&interruption.channel, &interruption.failure);
             let culprit = earlier.culprit()?;
             if end != culprit {
                 chain.extend_from_slice(&earlier.chain);
@@ -105,6 +138,8 @@ struct Graph<'a> {
     channels: BTreeMap<usize, Vec<&'a ChannelView>>,
     /// The ranks that have yet to match another's operation, each with those channels.
     late: BTreeMap<usize, Vec<&'a ChannelView>>,
+    /// The ranks that have yet to get over a failure.
+    interrupted: BTreeMap<usize, &'a Interruption>,
     follows_gpus: bool,
 }
 
@@ -113,8 +148,17 @@ impl<'a> Graph<'a> {
         stalls: &'a Stalls,
         timed_out: &ChannelView,
         views: &'a Views,
-        follows_gpus: bool,
+        excuses: Excuses,
     ) -> Self {
+        let is_unmatched = |rank, (channel, issued): &(ChannelId, Progress)| {
+            let mut members = views.get(channel).into_iter().flat_map(|it| &it.views);
+            members.any(|(&peer, theirs)| issued.is_ahead(rank, peer, &theirs.progress))
+        };
+        let interruptions = stalls.interruptions.iter().map(|(&rank, it)| (rank, it));
+        let interrupted = BTreeMap::from_iter(interruptions.filter(|(rank, it)| {
+            (it.sequel.as_ref())
+                .is_none_or(|it| excuses == Excuses::UnmatchedSequels && is_unmatched(*rank, it))
+        }));
         let mut views = Vec::from_iter(views.values());
         views.retain(|view| !view.failed || view.id == timed_out.id);
         views.sort_by_key(|view| (view.id != timed_out.id, &view.name));
@@ -135,7 +179,8 @@ impl<'a> Graph<'a> {
             stalls,
             channels,
             late,
-            follows_gpus,
+            interrupted,
+            follows_gpus: excuses != Excuses::WaitsOfHosts,
         }
     }
 
@@ -159,7 +204,7 @@ impl<'a> Graph<'a> {
     /// The nearest rank that explains a timeout, and the way to it from a rank that is `behind`. If
     /// none is, the way begins at any member that waits.
     fn search(&self, behind: &[usize], channel: &ChannelView) -> Option<(usize, Vec<Waiter>)> {
-        let is_interrupted = |rank: &usize| self.stalls.interrupted.contains_key(rank);
+        let is_interrupted = |rank: &usize| self.interrupted.contains_key(rank);
         let mut queue = VecDeque::from_iter(behind.iter().copied());
         if queue.is_empty() {
             let members = channel.views.keys().copied();

@@ -28,16 +28,17 @@ fn line_of_ranks() -> Hub {
     hub
 }
 
-/// Has `rank` issue a collective that the next rank does not.
-fn wait_for_next(hub: &mut Hub, rank: usize) {
+fn issue(hub: &mut Hub, rank: usize, channel: u64, collectives: u64) {
     let progress = Progress {
-        collectives: 1,
+        collectives,
         ..Progress::default()
     };
-    hub.handle(
-        rank,
-        ToHub::About(rank as u64 + 1, Update::Progress(progress)),
-    );
+    hub.handle(rank, ToHub::About(channel, Update::Progress(progress)));
+}
+
+/// Has `rank` issue a collective that the next rank does not.
+fn wait_for_next(hub: &mut Hub, rank: usize) {
+    issue(hub, rank, rank as u64 + 1, 1);
 }
 
 /// Lets the deadline of the wait of `rank` pass, and gives its error.
@@ -88,4 +89,29 @@ fn a_chain_through_an_earlier_failure_keeps_all_its_ranks() {
     let error = time_out(hub, 0).to_string();
     let chain = "rank 1 waits on `b` for rank 2, which waits on `c` for rank 3";
     assert!(error.contains(chain), "{error}");
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_since_a_failure_blame_its_culprit() {
+    for has_got_over_it in [false, true] {
+        let hub = &mut line_of_ranks();
+        let open = ToHub::Open {
+            channel: 9,
+            kind: "test".into(),
+            name: "teardown".into(),
+            members: Some(vec![1, 2]),
+        };
+        hub.handle(2, open);
+        (1..3).for_each(|rank| wait_for_next(hub, rank));
+        time_out(hub, 2);
+        // Rank 2 skips what rank 1 waits for, and goes on to wait for rank 1.
+        hub.handle(2, ToHub::Acknowledge(1));
+        issue(hub, 2, 9, 1);
+        if has_got_over_it {
+            issue(hub, 1, 9, 1);
+            issue(hub, 2, 9, 2);
+        }
+        let culprit = if has_got_over_it { 2 } else { 3 };
+        assert_eq!(time_out(hub, 1).culprit(), Some(culprit));
+    }
 }
