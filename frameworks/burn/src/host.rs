@@ -1,0 +1,29 @@
+//! Copies between the host and a communicator's stream.
+//!
+//! cudarc's copies may wait for the stream, and cannot return the error of a peer. So each comes after
+//! a wait of the communicator's.
+
+use nccl::{Communicator, Element, ReduceOp, Shared};
+
+use crate::Result;
+
+pub(crate) fn upload<T: Element>(comm: &Communicator, values: &[T]) -> Result<Shared<T>> {
+    comm.synchronize()?;
+    Ok(comm.stream().clone_htod(values)?.into())
+}
+
+pub(crate) fn download<T: Element>(comm: &Communicator, values: &Shared<T>) -> Result<Vec<T>> {
+    comm.synchronize()?;
+    Ok(comm.stream().clone_dtoh(values)?)
+}
+
+/// Combines a few numbers of every rank, element by element.
+pub(crate) fn reduce<T: Element>(
+    comm: &Communicator,
+    values: &[T],
+    op: ReduceOp,
+) -> Result<Vec<T>> {
+    let mut values = upload(comm, values)?;
+    comm.all_reduce_in_place(&mut values, op)?;
+    download(comm, &values)
+}
