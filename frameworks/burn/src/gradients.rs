@@ -75,11 +75,12 @@ pub fn average_gradients(
     let used = (parameters.iter().zip(own).zip(is_used))
         .filter(|&(_, is_used)| is_used != 0)
         .map(|((parameter, own), _)| (parameter, own.map(|(gradient, _)| gradient)));
+    let mut means = Flat::new();
     for bucket in into_buckets(used) {
-        average(comm, bucket, &mut flat)?;
+        average(comm, bucket, &mut means)?;
     }
 
-    let mut restore = Restore(flat, GradientsParams::new());
+    let mut restore = Restore(means, GradientsParams::new());
     module.visit(&mut restore);
     Ok(restore.1)
 }

@@ -32,7 +32,7 @@ const OPERATION: &str = "fit";
 ///
 /// # Errors
 ///
-/// Returns [`Error::Usage`] if the ranks' settings differ or the model has no autodiff, and
+/// Returns [`Error::Usage`] if the ranks' settings or checkpoints differ or the model has no autodiff, and
 /// [`Error::Training`] in place of the result's `error`. It also fails as [`broadcast_module`] and
 /// [`average_gradients`](crate::average_gradients) do. No checkpoint is written after a failure.
 ///

@@ -15,7 +15,7 @@ use nccl::Communicator;
 use super::OPERATION;
 use super::batches::Batches;
 use crate::call::Call;
-use crate::{Result, average_gradients, host};
+use crate::{Result, average_gradients, host, parameters};
 
 pub(super) struct Run<'a, M: LearnerModel> {
     pub(super) comm: &'a Communicator,
@@ -39,7 +39,7 @@ impl<M: LearnerModel> Run<'_, M> {
     ) -> Result<()> {
         let (items, last) = (train.num_items(), self.components.num_epochs);
         let device = self.agree(first, items)?;
-        // Rounding up gives rank 0, which reports the metrics, a part that is as large as any.
+        // Rank 0 reports the metrics, and rounding up keeps its part from being empty.
         let bound = |rank: usize| (items * rank).div_ceil(self.comm.size());
         let (start, end) = (bound(self.comm.rank()), bound(self.comm.rank() + 1));
         let train = train.slice(start, end).to_device(&device);
@@ -64,8 +64,13 @@ impl<M: LearnerModel> Run<'_, M> {
             .argument(format_args!("{} epochs", self.components.num_epochs))
             .argument(format_args!("the first epoch {first_epoch}"))
             .argument(format_args!("an accumulation of {}", self.accumulation()));
-        let device = self.learner.model().devices().into_iter().next();
-        let device = device.filter(Device::is_autodiff);
+        let parameters = parameters::describe(&mut call, self.comm, &self.learner.model());
+        // Each rank has read its checkpoint itself, and a host may have kept one of another run. A
+        // checkpoint brings its ids, which are drawn at random in each run.
+        if let (Some(_), Some(first)) = (self.components.checkpoint, parameters.first()) {
+            call.argument(format_args!("a checkpoint of the run {}", first.id));
+        }
+        let device = (parameters.into_iter().map(|it| it.device)).find(Device::is_autodiff);
         if device.is_none() {
             call.refuse("the model has no parameter with autodiff; make it on `device.autodiff()`");
         }

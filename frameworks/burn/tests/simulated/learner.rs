@@ -13,12 +13,13 @@ use burn::tensor::{Device, Tensor};
 use burn::train::metric::LossMetric;
 use burn::train::metric::store::{Aggregate, Direction, Split};
 use burn::train::{
-    InferenceStep, MetricEarlyStoppingStrategy, RegressionOutput, StoppingCondition,
+    InferenceStep, Interrupter, MetricEarlyStoppingStrategy, RegressionOutput, StoppingCondition,
     SupervisedTraining, TrainOutput, TrainStep,
 };
 use gpucomm_burn::{Error, broadcast_module, fit};
 use gpucomm_testing::Simulation;
 use nccl::{Communicator, Job};
+use tempfile::TempDir;
 
 use crate::failures::TOLD;
 use crate::support::{
@@ -26,6 +27,7 @@ use crate::support::{
 };
 
 const RATE: f64 = 0.05;
+const DIRECTORY: &str = "LEARNER_TEST_DIRECTORY";
 
 /// `norm` has no effect on the loss. Its running state follows the items that this rank has seen.
 #[derive(Module, Debug)]
@@ -126,28 +128,25 @@ fn alone(steps: &[&[&[usize]]]) -> Vec<f32> {
 
 /// Runs ranks that share one directory.
 fn run_in(
-    directory: &Path,
+    directory: &Option<TempDir>,
     simulation: Simulation,
     rank: impl FnOnce(&Job, &Communicator, &Path) -> anyhow::Result<()>,
 ) {
-    simulation.env(DIRECTORY, directory).run(|job| {
+    let path = directory.as_ref().map_or(Path::new(""), TempDir::path);
+    simulation.env(DIRECTORY, path).run(|job| {
         let directory = PathBuf::from(env::var(DIRECTORY)?);
         rank(job, &connect(job)?, &directory)
     });
 }
 
-const DIRECTORY: &str = "LEARNER_TEST_DIRECTORY";
-
 /// A rank runs the test again and ends in the middle of it, so it must make no directory of its own.
-fn directory() -> Box<dyn AsRef<Path>> {
-    match env::var_os(DIRECTORY) {
-        Some(shared) => Box::new(shared),
-        None => Box::new(tempfile::tempdir().unwrap()),
-    }
+fn directory() -> Option<TempDir> {
+    let is_rank = env::var_os(DIRECTORY).is_some();
+    (!is_rank).then(|| TempDir::new().unwrap())
 }
 
 fn run(ranks: usize, rank: impl FnOnce(&Job, &Communicator, &Path) -> anyhow::Result<()>) {
-    run_in((*directory()).as_ref(), Simulation::new(ranks), rank);
+    run_in(&directory(), Simulation::new(ranks), rank);
 }
 
 #[test]
@@ -165,8 +164,11 @@ fn ranks_with_uneven_parts_train_as_one_rank_does() {
         let own = values(&result.model);
         assert_ne!(to_vec(result.model.norm.running_mean.value()), [0.0]);
         assert_eq!(values(&broadcast_module(comm, result.model, 2)?), own);
-        let log = fs::read_to_string(directory.join("valid/epoch-2/Loss.log"))?;
-        assert!(log.lines().count() >= 3, "{log}");
+        if job.rank() == 0 {
+            // A line for each of the three batches of the whole set, and one for their mean.
+            let log = fs::read_to_string(directory.join("valid/epoch-2/Loss.log"))?;
+            assert_eq!(log.lines().count(), 4, "{log}");
+        }
         Ok(())
     });
 }
@@ -200,32 +202,42 @@ fn a_checkpoint_resumes_on_another_number_of_ranks() {
     let training = |directory: &Path| {
         training(directory, pairs().build(numbers(4))).with_default_checkpointers()
     };
-    run_in(
-        (*directory).as_ref(),
-        Simulation::new(2),
-        |job, comm, directory| {
-            let model = Model::new(job.rank());
-            fit(comm, training(directory), model, optimizer(), RATE)?;
-            Ok(())
-        },
-    );
-    run_in(
-        (*directory).as_ref(),
-        Simulation::new(4),
-        |job, comm, directory| {
-            let training = training(directory).checkpoint(1).num_epochs(2);
-            let result = fit(
-                comm,
-                training,
-                Model::new(9 + job.rank()),
-                optimizer(),
-                RATE,
-            )?;
-            let expected = alone(&[&[&[0, 1, 2, 3]], &[&[0, 1, 2, 3]]]);
-            assert_close(&values(&result.model.net), &expected);
-            Ok(())
-        },
-    );
+    run_in(&directory, Simulation::new(2), |job, comm, directory| {
+        let model = Model::new(job.rank());
+        fit(comm, training(directory), model, optimizer(), RATE)?;
+        Ok(())
+    });
+    run_in(&directory, Simulation::new(4), |job, comm, directory| {
+        let training = training(directory).checkpoint(1).num_epochs(2);
+        let result = fit(
+            comm,
+            training,
+            Model::new(9 + job.rank()),
+            optimizer(),
+            RATE,
+        )?;
+        let expected = alone(&[&[&[0, 1, 2, 3]], &[&[0, 1, 2, 3]]]);
+        assert_close(&values(&result.model.net), &expected);
+        Ok(())
+    });
+}
+
+#[test]
+fn checkpoints_of_different_runs_are_refused() {
+    run(2, |job, comm, directory| {
+        let directory = directory.join(job.rank().to_string());
+        let training =
+            || training(&directory, pairs().build(numbers(4))).with_default_checkpointers();
+        let single = comm
+            .split(Some(job.rank()), 0, &nccl::Config::default())?
+            .unwrap();
+        fit(&single, training(), Model::new(0), optimizer(), RATE)?;
+
+        let resumed = training().checkpoint(1).num_epochs(2);
+        let outcome = fit(comm, resumed, Model::new(0), optimizer(), RATE).map(drop);
+        assert_refused(comm, outcome, "rank 1 has a checkpoint of the run");
+        Ok(())
+    });
 }
 
 #[test]
@@ -251,7 +263,7 @@ fn all_ranks_stop_early_together() {
 #[test]
 fn an_interruption_of_one_rank_stops_all_at_the_same_step() {
     run(2, |job, comm, directory| {
-        let interrupter = burn::train::Interrupter::new();
+        let interrupter = Interrupter::new();
         let handle = interrupter.clone();
         let on_read = move |index| {
             if index == 6 {
@@ -314,7 +326,7 @@ fn a_death_is_an_error_and_leaves_the_last_good_checkpoint() {
     let simulation = Simulation::new(2)
         .env("GPUCOMM_SIM_FAULT", "ncclAllReduce#16@1=kill")
         .expect_failure(TOLD);
-    run_in((*directory()).as_ref(), simulation, |_, comm, directory| {
+    run_in(&directory(), simulation, |_, comm, directory| {
         let training = training(directory, pairs().build(numbers(4))).num_epochs(3);
         let training = training.with_default_checkpointers();
         let outcome = fit(comm, training, Model::new(0), optimizer(), RATE);
