@@ -129,6 +129,11 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_uint, device:
         let (domain, bus) = pci_address(physical(device)?);
         value.set(match attribute {
             1 => 1024,             // MAX_THREADS_PER_BLOCK
+            2 | 3 => 1024,         // MAX_BLOCK_DIM_X and _Y
+            4 => 64,               // MAX_BLOCK_DIM_Z
+            5 => c_int::MAX,       // MAX_GRID_DIM_X
+            6 | 7 => 65535,        // MAX_GRID_DIM_Y and _Z
+            97 => 232_448,         // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
             10 => 32,              // WARP_SIZE
             16 => 132,             // MULTIPROCESSOR_COUNT
             18 | 20 => 0,          // INTEGRATED, COMPUTE_MODE
