@@ -174,12 +174,23 @@ impl Comm {
             }
             _ => {}
         }
-        Ok(tensor.contiguous()?.apply_op1(Collective {
+        Ok(self.contiguous(tensor)?.apply_op1(Collective {
             comm: self.clone(),
             call,
             gradient,
             output: dims.into(),
         })?)
+    }
+
+    fn contiguous(&self, tensor: &Tensor) -> Result<Tensor> {
+        // candle has no kernel that copies these types with strides.
+        let lacks_kernel = matches!(tensor.dtype(), DType::I16 | DType::I32 | DType::F8E4M3);
+        if lacks_kernel && self.device.is_cuda() && !tensor.is_contiguous() {
+            self.synchronize()?;
+            let on_host = tensor.to_device(&Device::Cpu)?.contiguous()?;
+            return Ok(on_host.to_device(&self.device)?);
+        }
+        Ok(tensor.contiguous()?)
     }
 
     pub(crate) fn check_device(&self, what: &str, tensor: &Tensor) -> Result<()> {

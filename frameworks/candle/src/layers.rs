@@ -35,10 +35,7 @@ impl ColumnLinear {
 
 impl Module for ColumnLinear {
     fn forward(&self, input: &Tensor) -> candle_core::Result<Tensor> {
-        if self.comm.size() == 1 || !input.track_op() {
-            return self.linear.forward(input);
-        }
-        (self.linear).forward(&self.comm.call(input, Call::Copy, Gradient::SumOfRanks)?)
+        self.linear.forward(&sum_gradient(&self.comm, input)?)
     }
 }
 
@@ -127,6 +124,13 @@ fn sum(comm: &Comm, part: Tensor) -> Result<Tensor> {
     match comm.size() {
         1 => Ok(part),
         _ => comm.call(&part, Call::AllReduce(nccl::Sum), Gradient::Same),
+    }
+}
+
+pub(crate) fn sum_gradient(comm: &Comm, whole: &Tensor) -> Result<Tensor> {
+    match comm.size() > 1 && whole.track_op() {
+        true => comm.call(whole, Call::Copy, Gradient::SumOfRanks),
+        false => Ok(whole.clone()),
     }
 }
 

@@ -56,7 +56,15 @@ impl Parameters {
 
 /// Fails on every rank unless all have the variables of rank 0, on the right device.
 pub(crate) fn check_alike(comm: &Comm, parameters: &[Parameter]) -> Result<()> {
-    let describe = |it: &Parameter| format!("{:?} {:?}", it.var.dtype(), it.var.dims());
+    let describe = |it: &Parameter| {
+        let part = it.cut.as_ref().map(|cut| format!(" ({cut})"));
+        format!(
+            "{:?} {:?}{}",
+            it.var.dtype(),
+            it.var.dims(),
+            part.unwrap_or_default()
+        )
+    };
     let own = BTreeMap::from_iter(parameters.iter().map(|it| (it.name.clone(), describe(it))));
     let first = gpucomm_mesh::broadcast_value(comm.communicator(), Some(&own), 0)?;
     let check = || {
@@ -65,7 +73,7 @@ pub(crate) fn check_alike(comm: &Comm, parameters: &[Parameter]) -> Result<()> {
             if here != there {
                 return Err(Error::usage(format!(
                     "the variable `{name}` is {here} on rank {} and {there} on rank 0; build the \
-                     same model on every rank",
+                     same model on every rank, and on a mesh give the data dimension",
                     comm.rank()
                 )));
             }

@@ -20,7 +20,7 @@ const UPDATES_KEY: &str = "gpucomm.adamw_updates";
 /// [`DataParallel`](crate::DataParallel) and the optimizer.
 ///
 /// Each rank updates its share of the weights, and gathers the others'. A 16-bit variable is a rounded
-/// copy of master weights in `f32`, so set its first value before you call [`new`](Self::new).
+/// copy of master weights in `f32`, which follow it if you set it.
 ///
 /// ```no_run
 /// # fn example(comm: &gpucomm_candle::Comm, loss: &candle_core::Tensor) -> gpucomm_candle::Result<()> {
@@ -226,10 +226,12 @@ impl ShardedAdamW {
     fn update(&self, at: usize, gradient: &Tensor, is_used: &[bool]) -> Result<(Share, Tensor)> {
         let (bucket, old) = (&self.replica.buckets[at], &self.shares[at]);
         let variable = |index: usize| Ok(Some(self.replica.parameters[index].var.detach()));
-        let old_weights = match &old.master {
-            Some(master) => master.clone(),
-            None => bucket.pack(self.own_range(bucket), gradient.device(), variable)?,
-        };
+        let mut old_weights = bucket.pack(self.own_range(bucket), gradient.device(), variable)?;
+        if let Some(master) = &old.master {
+            let rounded = master.to_dtype(bucket.dtype)?.to_dtype(master.dtype())?;
+            let is_unchanged = rounded.eq(&old_weights)?;
+            old_weights = is_unchanged.where_cond(master, &old_weights)?;
+        }
 
         let ParamsAdamW {
             lr,

@@ -1,5 +1,6 @@
 //! How a tensor is divided among the ranks of tensor parallelism.
 
+use std::fmt;
 use std::ops::Range;
 
 use candle_core::Tensor;
@@ -112,5 +113,11 @@ impl Cut {
     fn part_of_block(&self, rank: usize) -> Range<usize> {
         let start = |rank| rank * self.block / self.comm.size();
         start(rank)..start(rank + 1)
+    }
+}
+
+impl fmt::Display for Cut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "part {} of {}", self.comm.rank(), self.comm.size())
     }
 }

@@ -108,6 +108,17 @@ impl TensorParallel {
         }
     }
 
+    /// Prepares a whole tensor for a computation on this rank's parts, such as the weight of a norm that
+    /// all heads share. Each rank then sees only a part of its gradient, which this sums. A
+    /// [`ColumnLinear`](crate::ColumnLinear) does the same for its input.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Error::Usage`] for a tensor on another device.
+    pub fn for_parts(&self, whole: &Tensor) -> Result<Tensor> {
+        crate::layers::sum_gradient(&self.comm, whole)
+    }
+
     /// How `part` comes from a tensor whose dimension `dim` has `len` elements.
     pub(crate) fn cut_of(
         &self,

@@ -248,3 +248,35 @@ fn a_file_that_is_not_whole_weights_is_named_with_its_fault() {
         assert_error(Weights::open(&path), &["model.safetensors", words]);
     }
 }
+
+#[test]
+fn ranks_with_different_parts_are_not_taken_for_copies() {
+    simulate(2, |job| {
+        let comm = connect(job)?;
+        let mut parallel = TensorParallel::new(&comm)?;
+        let own = parallel.add("weight", &random(0, 8), Split::along(0))?;
+        assert_error(
+            DataParallel::new(&comm, &parallel),
+            &["`weight`", "part 1 of 2", "data dimension"],
+        );
+        assert_close(&own, &random(0, 8).narrow(0, 4 * job.rank(), 4)?, 0.0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_whole_variable_that_is_used_on_parts_gets_the_gradient_of_all() {
+    simulate(3, |job| {
+        let mut parallel = TensorParallel::new(&connect(job)?)?;
+        let heads = parallel.add("heads", &random(0, (2, 7)), Split::along(1))?;
+        let scale = parallel.add("scale", &random(1, (2, 1)), Split::WHOLE)?;
+        let own = heads.broadcast_mul(&parallel.for_parts(&scale)?)?;
+        let gradients = parallel.gather(&own, 7)?.sum_all()?.backward()?;
+        assert_close(
+            gradients.get(&scale).unwrap(),
+            &random(0, (2, 7)).sum_keepdim(1)?,
+            1e-6,
+        );
+        Ok(())
+    });
+}

@@ -217,3 +217,45 @@ fn a_variable_that_comes_late_is_not_trained_alone() {
         Ok(())
     });
 }
+
+#[test]
+fn weights_that_are_set_between_steps_replace_their_masters() {
+    simulate(2, |job| {
+        let network = Network(VarMap::new());
+        network.insert("weight", &Tensor::ones(600, DType::BF16, CPU)?);
+        let params = ParamsAdamW {
+            lr: 0.5,
+            weight_decay: 0.0,
+            ..Default::default()
+        };
+        let mut sharded = ShardedAdamW::new(&connect(job)?, &network.0, params)?;
+        network.0.all_vars()[0].set(&(network.get("weight") * 8.0)?)?;
+        sharded.backward_step(&network.get("weight").to_dtype(DType::F32)?.sum_all()?)?;
+        assert_eq!(values(&network.get("weight")), [7.5; 600]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_model_that_fills_several_buckets_keeps_its_gradients_apart() {
+    simulate(2, |job| {
+        let (network, lengths) = (
+            Network(VarMap::new()),
+            [("a", 3), ("b", 1 << 23), ("c", 5), ("d", 0)],
+        );
+        for (name, len) in lengths {
+            network.insert(name, &Tensor::zeros(len, DType::F32, CPU)?);
+        }
+        let mut parallel = DataParallel::new(&connect(job)?, &network.0)?;
+        let term = |at: usize| network.get(lengths[at].0).sum_all()? * (at + 2 * job.rank()) as f64;
+        let gradients = parallel.backward(&((term(0)? + term(1)?)? + term(2)?)?)?;
+        for (at, (name, len)) in lengths[..3].iter().enumerate() {
+            let gradient = gradients
+                .get(&network.get(name))
+                .unwrap()
+                .to_vec1::<f32>()?;
+            assert!(gradient == vec![at as f32 + 1.0; *len], "{name}");
+        }
+        Ok(())
+    });
+}
