@@ -1,13 +1,10 @@
-//! Copies between the host and a communicator's stream.
-//!
-//! cudarc's copies may wait for the stream, and cannot return the error of a peer. So each comes after
-//! a wait of the communicator's.
+//! The stream for this crate's own copies and kernels.
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use cudarc::driver::CudaStream;
 use gpucomm_buffer::stream::{bind, refuse_capture};
-use nccl::{Communicator, Element};
+use nccl::Communicator;
 
 use crate::Result;
 
@@ -20,17 +17,4 @@ pub(crate) fn enter(comm: &Communicator) -> Result<&Arc<CudaStream>> {
     // SAFETY: the stream is borrowed, and its context is current.
     unsafe { refuse_capture(stream.cu_stream()) }?;
     Ok(stream)
-}
-
-pub(crate) fn upload<T: Element>(comm: &Communicator, values: &[T]) -> Result<CudaSlice<T>> {
-    comm.synchronize()?;
-    Ok(comm.stream().clone_htod(values)?)
-}
-
-pub(crate) fn download<T: Element>(
-    comm: &Communicator,
-    values: &impl DevicePtr<T>,
-) -> Result<Vec<T>> {
-    comm.synchronize()?;
-    Ok(comm.stream().clone_dtoh(values)?)
 }

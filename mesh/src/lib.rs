@@ -20,6 +20,8 @@
 
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod host;
 mod mesh;
 mod numbers;
 mod shape;

@@ -1,9 +1,9 @@
 //! Single numbers that all ranks need on the host.
 
-use cudarc::driver::CudaSlice;
-use nccl::{Arithmetic, Buffer, BufferMut, Communicator, DataType, Element, ReduceOp};
+use nccl::{Arithmetic, Buffer, BufferMut, Communicator, DataType, Element};
 
-use crate::device::{download, enter, upload};
+use crate::device::enter;
+use crate::host::{download, reduce};
 use crate::{Error, Result};
 
 /// The sum of every rank's `value`. Collective and blocking.
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 ///
 /// Fails as [`Communicator::all_reduce`] and [`Communicator::synchronize`] do.
 pub fn sum<T: Element>(comm: &Communicator, value: T) -> Result<T> {
-    Ok(reduce(comm, upload(comm, &[value])?, nccl::Sum)?[0])
+    Ok(reduce(comm, &[value], nccl::Sum)?[0])
 }
 
 /// The greatest of every rank's `value`. Collective and blocking.
@@ -21,16 +21,7 @@ pub fn sum<T: Element>(comm: &Communicator, value: T) -> Result<T> {
 ///
 /// Fails as [`sum`] does.
 pub fn max<T: Element>(comm: &Communicator, value: T) -> Result<T> {
-    Ok(reduce(comm, upload(comm, &[value])?, nccl::Max)?[0])
-}
-
-pub(crate) fn reduce<T: Element>(
-    comm: &Communicator,
-    mut values: CudaSlice<T>,
-    op: ReduceOp,
-) -> Result<Vec<T>> {
-    comm.all_reduce_in_place(&mut values, op)?;
-    download(comm, &values)
+    Ok(reduce(comm, &[value], nccl::Max)?[0])
 }
 
 /// The Euclidean norm of gradients that are spread over the ranks. Every rank gets the same bits.
@@ -72,5 +63,6 @@ pub fn global_norm<B: Buffer>(comm: &Communicator, sharded: &[B], replicated: &[
         }
     }
     drop(sum);
-    Ok(reduce(comm, total, nccl::Sum)?[0].sqrt())
+    comm.all_reduce_in_place(&mut total, nccl::Sum)?;
+    Ok(download(comm, &total)?[0].sqrt())
 }

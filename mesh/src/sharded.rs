@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, result};
 use nccl::{Arithmetic, Buffer, BufferMut, Communicator, Element, RawBuffer, ReduceOp, Work};
 
-use crate::device::{download, enter, upload};
-use crate::numbers::reduce;
+use crate::device::enter;
+use crate::host::{download, reduce};
 use crate::{Error, Result};
 
 mod sealed {
@@ -83,7 +83,7 @@ impl<T: Float> Sharded<T> {
     /// Returns [`Error::Usage`] if the ranks give different lengths. It also fails as
     /// [`sum`](crate::sum) does.
     pub fn zeros(comm: &Communicator, len: usize) -> Result<Self> {
-        let extremes = reduce(comm, upload(comm, &[len as u64, !(len as u64)])?, nccl::Max)?;
+        let extremes = reduce(comm, &[len as u64, !(len as u64)], nccl::Max)?;
         let (most, least) = (extremes[0], !extremes[1]);
         if least != most || len > isize::MAX as usize / 16 {
             let problem = format!(
@@ -198,8 +198,8 @@ impl<T: Float> Sharded<T> {
         let mut full = full.transpose()?;
         comm.gather(&*self.shard, full.as_mut(), root)?;
         comm.synchronize()?;
-        full.map(|full| download(comm, &full.slice(..self.len)))
-            .transpose()
+        let full = full.map(|full| download(comm, &full.slice(..self.len)));
+        Ok(full.transpose()?)
     }
 
     fn padded_len(&self) -> usize {

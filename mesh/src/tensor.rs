@@ -3,7 +3,8 @@
 use cudarc::driver::CudaSlice;
 use nccl::{Buffer, Communicator, DataType, Dynamic, Element};
 
-use crate::device::{download, enter};
+use crate::device::enter;
+use crate::host::download;
 use crate::{Error, Result};
 
 const MOST_DIMENSIONS: usize = 16;

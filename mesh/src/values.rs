@@ -4,7 +4,7 @@ use nccl::Communicator;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::device::{download, upload};
+use crate::host::{download, upload};
 use crate::{Error, Result};
 
 /// The first byte of a message says what follows.
@@ -70,7 +70,7 @@ fn all_gather<T: nccl::Element>(comm: &Communicator, own: &[T]) -> Result<Vec<T>
     let own = upload(comm, own)?;
     let mut all = comm.stream().alloc_zeros(own.len() * comm.size())?;
     comm.all_gather(&own, &mut all)?;
-    download(comm, &all)
+    Ok(download(comm, &all)?)
 }
 
 /// A rank that has nothing to send says why, or the others would wait for it.

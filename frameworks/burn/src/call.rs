@@ -6,9 +6,10 @@
 use std::fmt::Display;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use gpucomm_mesh::host;
 use nccl::Communicator;
 
-use crate::{Error, Result, host};
+use crate::{Error, Result};
 
 /// One rank's description of a call.
 pub(crate) struct Call {

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{Shape, Tensor};
+use gpucomm_mesh::host;
 use nccl::Communicator;
 
+use crate::Result;
 use crate::call::Call;
 use crate::parameters::{self, Parameter};
 use crate::route::{exchange, flatten};
-use crate::{Result, host};
 
 /// The most that one all-reduce takes, unless a single gradient is larger. It is large because each
 /// makes the host wait twice, and bounded because each needs twice its size in spare memory.

@@ -38,7 +38,6 @@ mod collectives;
 mod cuda;
 mod error;
 mod gradients;
-mod host;
 #[cfg(feature = "train")]
 mod learner;
 mod parameters;

@@ -2,10 +2,11 @@
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
+use gpucomm_mesh::host;
 use nccl::{Communicator, DataType, Dynamic, Shared};
 
 use crate::call::Call;
-use crate::{Error, Result, host};
+use crate::{Error, Result};
 
 /// The elements of a tensor, on the communicator's GPU.
 pub(crate) type Elements = Dynamic<Shared<u8>>;
@@ -76,7 +77,7 @@ fn exchange_flat<K: Numeric>(
 
     let dst = run(or_abort(comm, || {
         let data = tensor.try_into_data().map_err(Error::tensor)?;
-        let src = host::upload(comm, data.as_bytes())?;
+        let src = host::upload(comm, data.as_bytes())?.into();
         Ok((src, comm.stream().alloc_zeros(len * dtype.size())?.into()))
     })?)?;
     let data = TensorData::from_bytes_vec(host::download(comm, &dst)?, [len], dtype);

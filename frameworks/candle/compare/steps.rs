@@ -31,14 +31,8 @@ const CONTENDERS: [&str; 5] = [
     "buckets during the backward pass",
 ];
 
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    task: Task,
-}
-
 fn main() -> Result<()> {
-    let task = Arguments::parse().task;
+    let task = Task::parse();
     let job = Job::from_env()?;
     let device = common::device(&job)?;
     let comm = Comm::connect(&job, &device)?;

@@ -15,14 +15,8 @@ use common::task::{Task, adamw, mean_loss};
 const STEPS_BETWEEN_CHECKPOINTS: usize = 10;
 const FATAL_STEP: usize = 25;
 
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    task: Task,
-}
-
 fn main() -> Result<()> {
-    let task = Arguments::parse().task;
+    let task = Task::parse();
     let job = Job::from_env()?;
     ensure!(job.size() > 1, "run this on at least two ranks");
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Shape, Tensor, WithDType};
+use gpucomm_mesh::host;
 use nccl::cudarc::driver::{CudaSlice, CudaView};
 use nccl::{Element, ReduceOp};
 
@@ -78,18 +79,15 @@ impl Collective {
         Ok(dst)
     }
 
-    /// cudarc's copies cannot return the error of a peer, so each follows a wait that can.
     fn run_from_host<T: Element + WithDType>(
         &self,
         storage: &CpuStorage,
         layout: &Layout,
     ) -> Result<CpuStorage> {
         let comm = self.comm.communicator();
-        comm.synchronize()?;
-        let src = &storage.as_slice::<T>()?[elements(layout)];
-        let dst = self.run(&comm.stream().clone_htod(src)?.as_view())?;
-        comm.synchronize()?;
-        Ok(T::to_cpu_storage_owned(comm.stream().clone_dtoh(&dst)?))
+        let src = host::upload(comm, &storage.as_slice::<T>()?[elements(layout)])?;
+        let dst = self.run(&src.as_view())?;
+        Ok(T::to_cpu_storage_owned(host::download(comm, &dst)?))
     }
 
     #[cfg(feature = "cuda")]

@@ -52,8 +52,7 @@ impl DataParallel {
     ///
     /// Fails if candle's backward pass does, or if the model has gained a variable.
     pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
-        self.replica.accumulated = Some(self.replica.backward(loss)?.0);
-        Ok(())
+        self.replica.accumulate(loss)
     }
 
     /// Takes the place of `loss.backward()`, and gives the averages of all ranks' gradients. Collective

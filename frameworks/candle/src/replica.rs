@@ -120,6 +120,11 @@ impl Replica {
         Ok((Gradients { flats, is_used }, store))
     }
 
+    pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
+        self.accumulated = Some(self.backward(loss)?.0);
+        Ok(())
+    }
+
     /// Averages the ranks' gradients, and clips them. Collective.
     ///
     /// It blocks, since the optimizer's launches would otherwise pile up behind a failed collective,

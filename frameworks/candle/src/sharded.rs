@@ -114,8 +114,7 @@ impl ShardedAdamW {
     ///
     /// Fails as that does.
     pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
-        self.replica.accumulated = Some(self.replica.backward(loss)?.0);
-        Ok(())
+        self.replica.accumulate(loss)
     }
 
     /// Averages the gradients of `loss` over the ranks, and updates the variables that any rank used.

@@ -10,12 +10,13 @@ use burn::train::{
     EventProcessorTraining, InferenceStep, Learner, LearnerEvent, LearnerModel, TrainLoader,
     TrainStep, TrainingComponents, TrainingItem, ValidLoader,
 };
+use gpucomm_mesh::host;
 use nccl::Communicator;
 
 use super::OPERATION;
 use super::batches::Batches;
 use crate::call::Call;
-use crate::{Result, average_gradients, host, parameters};
+use crate::{Result, average_gradients, parameters};
 
 pub(super) struct Run<'a, M: LearnerModel> {
     pub(super) comm: &'a Communicator,

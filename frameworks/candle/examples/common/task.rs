@@ -23,7 +23,7 @@ pub fn adamw() -> ParamsAdamW {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Task {
     /// Holds the first weights and the batches. It is filled if it has no `config.json`.
     pub folder: PathBuf,
