@@ -18,7 +18,8 @@
 
 #![warn(clippy::missing_errors_doc)]
 
-mod device;
+#[doc(hidden)]
+pub mod device;
 mod error;
 #[doc(hidden)]
 pub mod host;

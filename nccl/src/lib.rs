@@ -55,7 +55,7 @@ pub use gpucomm_kernel::{DeviceCode, include_device_code};
 pub use gpucomm_locate::Version;
 pub use id::UniqueId;
 #[doc(hidden)]
-pub use kernels::{Arithmetic, Kernels};
+pub use kernels::{Arithmetic, Kernels, Transfer};
 pub use library::{library_path, set_encryption_key, version};
 pub use memory::{MemoryStats, Registration, Signal, Window, WindowOptions};
 pub use nccl_sys as sys;

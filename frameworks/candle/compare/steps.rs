@@ -20,11 +20,12 @@ use common::gpt::Gpt;
 use common::task::{Task, adamw};
 use hooks::Hooks;
 
-const ROUNDS: usize = 7;
-const STEPS: usize = 10;
+const ROUNDS: usize = 61;
+const STEPS: usize = 3;
 
-const CONTENDERS: [&str; 5] = [
+const CONTENDERS: [&str; 6] = [
     "no communication",
+    "only a wait for all ranks",
     "a cudarc all-reduce for each gradient",
     "DataParallel",
     "ShardedAdamW",
@@ -44,49 +45,59 @@ fn main() -> Result<()> {
     let (batches, variables) = (task.batches(&comm)?, parallel.all_vars());
 
     let plain = connect_plain(&job, &comm)?;
-    let hooks = Hooks::new(&comm, &config, tensors)?;
-    let mut gradients = DataParallel::new(&comm, &parallel)?;
-    let mut sharded = ShardedAdamW::new(&comm, &parallel, adamw())?;
+    // Each has its own communicator, so that its calls repeat as in a real job.
+    let own = || Comm::connect(&job, &device);
+    let hooks = Hooks::new(&own()?, &config, tensors)?;
+    let mut gradients = DataParallel::new(&own()?, &parallel)?;
+    let mut sharded = ShardedAdamW::new(&own()?, &parallel, adamw())?;
     let mut optimizer = AdamW::new(variables.clone(), adamw())?;
     let mut step = |contender, batch: &Tensor| {
         let store = match contender {
             0 => model.loss(batch)?.backward()?,
-            1 => average_each(&plain, &variables, model.loss(batch)?.backward()?)?,
-            2 => gradients.backward(&model.loss(batch)?)?,
-            3 => return Ok(sharded.backward_step(&model.loss(batch)?)?),
+            1 => wait_for_all(&comm, model.loss(batch)?.backward()?)?,
+            2 => average_each(&plain, &variables, model.loss(batch)?.backward()?)?,
+            3 => gradients.backward(&model.loss(batch)?)?,
+            4 => return Ok(sharded.backward_step(&model.loss(batch)?)?),
             _ => hooks.backward(&model, batch)?,
         };
         anyhow::Ok(optimizer.step(&store)?)
     };
 
-    let mut seconds = CONTENDERS.map(|_| Vec::new());
-    for _ in 0..ROUNDS {
-        for (contender, seconds) in seconds.iter_mut().enumerate() {
-            batches
-                .iter()
-                .take(2)
-                .try_for_each(|it| step(contender, it))?;
-            comm.synchronize()?;
-            job.barrier()?;
+    // The host's speed drifts by more than communication costs, so turns are short and compared in pairs.
+    let (mut millis, mut rng) = (CONTENDERS.map(|_| Vec::new()), fastrand::Rng::with_seed(0));
+    let mut order = Vec::from_iter(0..CONTENDERS.len());
+    for round in 0..=ROUNDS {
+        rng.shuffle(&mut order);
+        for &contender in &order {
             let start = Instant::now();
             (batches.iter().cycle().take(STEPS)).try_for_each(|it| step(contender, it))?;
-            comm.synchronize()?;
-            job.barrier()?;
-            seconds.push(start.elapsed().as_secs_f64() / STEPS as f64);
+            wait_for_all(&comm, ())?;
+            let each = 1e3 * start.elapsed().as_secs_f64() / STEPS as f64;
+            millis[contender].extend((round > 0).then_some(each));
         }
     }
     if job.rank() == 0 {
-        let medians =
-            seconds.map(|mut all| *all.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1);
-        for (name, median) in CONTENDERS.iter().zip(medians) {
-            let (speed, added) = (median.recip(), 1e3 * (median - medians[0]));
+        for (name, own) in CONTENDERS.iter().zip(&millis) {
+            let speed = 1e3 / quartiles(own.iter().copied())[1];
+            let [low, added, high] = quartiles(own.iter().zip(&millis[0]).map(|(a, b)| a - b));
             println!(
-                "{} ranks, {name}: {speed:.1} steps a second, {added:+.2} ms",
+                "{} ranks, {name}: {speed:.1} steps a second, {added:+.2} ms ({low:+.2} to {high:+.2})",
                 job.size()
             );
         }
     }
     Ok(())
+}
+
+fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
+}
+
+fn wait_for_all<T>(comm: &Comm, value: T) -> Result<T> {
+    comm.communicator().barrier()?;
+    Ok(value)
 }
 
 fn connect_plain(job: &Job, comm: &Comm) -> Result<plain::Comm> {

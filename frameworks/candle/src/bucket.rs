@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
-use crate::Result;
+use crate::collective::join;
 use crate::parameters::Parameter;
+use crate::{Comm, Result};
 
 /// A bucket is closed once it has this many elements.
 const FULL: usize = 1 << 23;
@@ -73,23 +74,35 @@ impl Bucket {
     }
 
     /// The elements in `range` of the tensors that `tensor_of` gives for the variables, in the wide
-    /// type. Where it gives none, they are zeros.
+    /// type. They all have one type. Where it gives none, they are zeros.
     pub fn pack(
         &self,
         range: Range<usize>,
-        device: &Device,
+        comm: &Comm,
         mut tensor_of: impl FnMut(usize) -> Result<Option<Tensor>>,
     ) -> Result<Tensor> {
-        let flat = Tensor::zeros(range.len(), widen(self.dtype), device)?;
-        for overlap in self.overlaps(range) {
+        let (device, wide) = (comm.device(), widen(self.dtype));
+        let (mut parts, mut end) = (Vec::<Tensor>::new(), 0);
+        for overlap in self.overlaps(range.clone()) {
             if let Some(tensor) = tensor_of(overlap.index)? {
+                if overlap.in_range > end {
+                    parts.push(Tensor::zeros(
+                        overlap.in_range - end,
+                        tensor.dtype(),
+                        device,
+                    )?);
+                }
                 let all = tensor.detach().flatten_all()?;
                 let part = all.narrow(0, overlap.in_variable, overlap.len)?;
-                let part = part.to_device(device)?.to_dtype(flat.dtype())?;
-                flat.slice_set(&part.contiguous()?, 0, overlap.in_range)?;
+                parts.push(part.to_device(device)?.contiguous()?);
+                end = overlap.in_range + overlap.len;
             }
         }
-        Ok(flat)
+        if range.len() > end {
+            let dtype = parts.first().map_or(wide, Tensor::dtype);
+            parts.push(Tensor::zeros(range.len() - end, dtype, device)?);
+        }
+        Ok(join(comm, &parts)?.to_dtype(wide)?)
     }
 
     /// Each variable's index, and a view of its part of the whole bucket `flat`.

@@ -1,4 +1,4 @@
-//! A collective as an operation of candle's. No other file touches a tensor's storage.
+//! Collectives and packing as operations on tensors. No other file touches a tensor's storage.
 
 use std::ops::Range;
 
@@ -99,6 +99,38 @@ impl Collective {
         let src = storage.as_cuda_slice::<T>()?.slice(elements(layout));
         Ok(T::wrap_cuda_slice(self.run(&src)?, storage.device.clone()))
     }
+}
+
+/// Lays flat, contiguous tensors of one type end to end. There is at least one.
+pub(crate) fn join(comm: &Comm, parts: &[Tensor]) -> Result<Tensor> {
+    match comm.device() {
+        // candle would launch a copy for each.
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(device) => {
+            with_element!(parts[0].dtype(), T => join_on_gpu::<T>(comm, device, parts))
+        }
+        _ => Ok(Tensor::cat(parts, 0)?),
+    }
+}
+
+#[cfg(feature = "cuda")]
+fn join_on_gpu<T: Element + candle_core::cuda::CudaDType>(
+    comm: &Comm,
+    device: &candle_core::CudaDevice,
+    parts: &[Tensor],
+) -> Result<Tensor> {
+    use candle_core::Storage;
+
+    let storages = Vec::from_iter(parts.iter().map(Tensor::storage_and_layout));
+    let views = storages.iter().map(|(storage, layout)| match &**storage {
+        Storage::Cuda(storage) => Ok(storage.as_cuda_slice::<T>()?.slice(elements(layout))),
+        _ => Err(Error::usage("a gradient is not on the communicator's GPU")),
+    });
+    let whole =
+        gpucomm_mesh::device::join(comm.communicator(), &views.collect::<Result<Vec<_>>>()?)?;
+    let len = whole.len();
+    let storage = Storage::Cuda(T::wrap_cuda_slice(whole, device.clone()));
+    Ok(Tensor::from((storage, Shape::from(len))))
 }
 
 /// The input is contiguous. An empty view may begin past the end of its storage.

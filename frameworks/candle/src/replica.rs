@@ -111,7 +111,7 @@ impl Replica {
         let mut flats = Vec::new();
         for (at, bucket) in self.buckets.iter().enumerate() {
             let take = |index: usize| Ok(store.remove(&self.parameters[index].var));
-            let flat = bucket.pack(bucket.share(0, 1), self.comm.device(), take)?;
+            let flat = bucket.pack(bucket.share(0, 1), &self.comm, take)?;
             flats.push(match earlier {
                 Some(earlier) => (flat + &earlier.flats[at])?,
                 None => flat,

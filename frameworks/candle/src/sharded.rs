@@ -209,8 +209,8 @@ impl ShardedAdamW {
         tensor_of: impl Fn(&str, usize) -> Result<Option<Tensor>>,
     ) -> Result<Vec<Share>> {
         let make = |bucket: &Bucket| {
-            let (range, device) = (self.own_range(bucket), self.replica.comm.device());
-            let pack = |prefix| bucket.pack(range.clone(), device, |at| tensor_of(prefix, at));
+            let (range, comm) = (self.own_range(bucket), &self.replica.comm);
+            let pack = |prefix| bucket.pack(range.clone(), comm, |at| tensor_of(prefix, at));
             let is_narrow = bucket.dtype != widen(bucket.dtype);
             Ok(Share {
                 first_moment: pack(FIRST_MOMENT)?,
@@ -225,7 +225,7 @@ impl ShardedAdamW {
     fn update(&self, at: usize, gradient: &Tensor, is_used: &[bool]) -> Result<(Share, Tensor)> {
         let (bucket, old) = (&self.replica.buckets[at], &self.shares[at]);
         let variable = |index: usize| Ok(Some(self.replica.parameters[index].var.detach()));
-        let mut old_weights = bucket.pack(self.own_range(bucket), gradient.device(), variable)?;
+        let mut old_weights = bucket.pack(self.own_range(bucket), &self.replica.comm, variable)?;
         if let Some(master) = &old.master {
             let rounded = master.to_dtype(bucket.dtype)?.to_dtype(master.dtype())?;
             let is_unchanged = rounded.eq(&old_weights)?;

@@ -52,12 +52,17 @@ template <class Visit> static __device__ void for_each(u64 start, u64 end, Visit
     }
 }
 
+template <class Word> static __device__ void copy(Transfer row) {
+    u64 words = row.bytes / sizeof(Word);
+    for_each(0, words, [=](u64 at) { ((Word *)row.dst)[at] = ((const Word *)row.src)[at]; });
+    for_each(words * sizeof(Word), row.bytes, [=](u64 at) { row.dst[at] = row.src[at]; });
+}
+
 // Block row y takes row y of the table.
 extern "C" __global__ void gpucomm_copy_many(const Table table) {
     Transfer row = table.rows[blockIdx.y];
-    u64 words = (u64(row.src) | u64(row.dst)) % 16 ? 0 : row.bytes / 16;
-    for_each(0, words, [=](u64 at) { ((uint4 *)row.dst)[at] = ((const uint4 *)row.src)[at]; });
-    for_each(words * 16, row.bytes, [=](u64 at) { row.dst[at] = row.src[at]; });
+    u64 both = u64(row.src) | u64(row.dst);
+    both % 16 == 0 ? copy<uint4>(row) : both % 4 == 0 ? copy<u32>(row) : copy<u8>(row);
 }
 
 template <class T> static __device__ void add(const void *src, void *dst, u64 len) {

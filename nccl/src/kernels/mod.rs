@@ -23,12 +23,15 @@ const MOST_BLOCKS: u64 = 256;
 const MOST_BLOCKS_FOR_ONE: u64 = 2048;
 
 /// One row of the copy kernel's table.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub(crate) struct Transfer {
-    pub(crate) src: u64,
-    pub(crate) dst: u64,
-    pub(crate) bytes: u64,
+pub struct Transfer {
+    /// The address to read.
+    pub src: u64,
+    /// The address to write.
+    pub dst: u64,
+    /// How much.
+    pub bytes: u64,
 }
 
 /// What a kernel does with each element of its source.
@@ -87,7 +90,11 @@ impl Kernels {
     /// # Safety
     ///
     /// The context is current, `stream` is in it, and all ranges stay valid until they are copied.
-    pub(crate) unsafe fn copy(
+    ///
+    /// # Errors
+    ///
+    /// Fails if the driver refuses a launch or a copy.
+    pub unsafe fn copy(
         self,
         transfers: impl Iterator<Item = Transfer>,
         stream: CUstream,

@@ -22,6 +22,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     scenario("shapes_that_are_refused", refused_shapes);
     scenario("numbers_and_values", values);
     scenario("a_tensor_with_its_shape", tensors);
+    scenario("parts_end_to_end", join);
     scenario("shards_refuse_misuse", misuse);
     for_types!(of_type(suite, f): f16, bf16, f32, f64);
 }
@@ -125,6 +126,16 @@ fn tensors(f: &Fixture) -> Result<()> {
         }
     }
     Ok(f.comm.synchronize()?)
+}
+
+/// More parts than one launch takes, at every alignment.
+fn join(f: &Fixture) -> Result<()> {
+    let values = Vec::from_iter((0..70_001).map(|at| (at % 251) as u8));
+    let all = f.upload(&values)?;
+    let ranges = Vec::from_iter((0..300).map(|at| at % 17..at % 17 + at * at % 4099));
+    let parts = Vec::from_iter(ranges.iter().map(|range| all.slice(range.clone())));
+    let expected = Vec::from_iter(ranges.into_iter().flat_map(|range| values[range].to_vec()));
+    f.expect(&gpucomm_mesh::device::join(&f.comm, &parts)?, &expected)
 }
 
 fn misuse(f: &Fixture) -> Result<()> {
