@@ -83,6 +83,14 @@ impl Operation {
             }
     }
 
+    /// A copy for a function that is not inlined. For a plain copy the compiler passes the original's
+    /// address, and the path of every call must then build it in memory too.
+    #[inline(always)]
+    pub fn spill(&self) -> Self {
+        let name = self.name;
+        Self { name, ..*self }
+    }
+
     /// An operation without arguments.
     pub const fn named(name: &'static str) -> Self {
         Self {

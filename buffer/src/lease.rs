@@ -261,7 +261,8 @@ impl Drop for Lease<'_> {
 }
 
 impl Ending<'_> {
-    #[inline]
+    /// Out of line, so that a lease's drop is small enough to inline, and the lease stays in registers.
+    #[inline(never)]
     fn finish(self) {
         if let Err(error) = self.run() {
             // The only other way to keep the free behind the operation.

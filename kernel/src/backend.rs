@@ -90,7 +90,8 @@ pub trait Handle {
 pub struct Site<'a> {
     /// The kernel's name.
     pub kernel: &'static str,
-    pub(crate) operation: Option<&'a Operation>,
+    /// What the ranks compare for a collective launch.
+    pub operation: &'a Operation,
     /// The kernel's module.
     pub image: &'a Image,
     /// The stream.
@@ -99,15 +100,6 @@ pub struct Site<'a> {
     pub graph: Option<ForeignGraph>,
     /// Whether that graph may have cudarc's slices.
     pub allows_slices: bool,
-}
-
-impl Site<'_> {
-    /// What the ranks compare for a collective launch.
-    #[inline(always)]
-    pub fn operation(&self) -> Operation {
-        self.operation
-            .map_or(Operation::named(self.kernel), |own| *own)
-    }
 }
 
 /// The leases of one launch. They count only once they are confirmed.

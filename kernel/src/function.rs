@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
-use gpucomm_bootstrap::backend::gpu_sharers;
+use gpucomm_bootstrap::backend::{Operation, gpu_sharers};
 use parking_lot::Mutex;
 
 use crate::driver::{self, Attribute, Config, DRIVER};
@@ -57,6 +57,8 @@ impl Shape {
 #[derive(Debug)]
 pub(crate) struct Function {
     pub name: &'static str,
+    /// What the ranks compare when they launch it together.
+    pub operation: Operation,
     pub handle: CUfunction,
     /// The size of each parameter, if the driver tells.
     pub parameters: Option<Box<[usize]>>,
@@ -91,8 +93,10 @@ impl Function {
             found => found?,
         };
         let cooperative = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
+        let name = intern(name);
         let mut function = Self {
-            name: intern(name),
+            name,
+            operation: Operation::named(name),
             handle,
             parameters: parameters(handle)?,
             context: image.context.clone(),

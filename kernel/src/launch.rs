@@ -26,7 +26,7 @@ pub struct Launch<'a, H> {
     stream: &'a Arc<CudaStream>,
     arguments: Recycled<'a>,
     mode: Mode,
-    operation: Option<&'a Operation>,
+    operation: &'a Operation,
 }
 
 impl<H: Host> Kernel<H> {
@@ -42,7 +42,7 @@ impl<H: Host> Kernel<H> {
             stream,
             arguments,
             mode: Mode::default(),
-            operation: None,
+            operation: &self.function.operation,
         }
     }
 }
@@ -131,7 +131,7 @@ impl<'a, H: Host> Launch<'a, H> {
     /// Has the ranks compare `operation` for a collective launch, in place of the kernel's name.
     #[doc(hidden)]
     pub fn compared_as(mut self, operation: &'a Operation) -> Self {
-        self.operation = Some(operation);
+        self.operation = operation;
         self
     }
 
@@ -227,7 +227,7 @@ unsafe fn submit<'a>(
     stream: &'a Arc<CudaStream>,
     arguments: &mut Arguments<'a>,
     team: Option<Key>,
-    (config, mode, operation): (&mut Config, &Mode, Option<&'a Operation>),
+    (config, mode, operation): (&mut Config, &Mode, &'a Operation),
 ) -> Result<()> {
     let (ours, theirs) = (&module.image.context, stream.context());
     if ours.cu_ctx() != theirs.cu_ctx() {

@@ -76,7 +76,7 @@ impl Party for Communicator {
             || {
                 core.raw.has_kernels.store(true, Relaxed);
                 if is_collective {
-                    core.channel.begin(site.operation())?;
+                    core.channel.begin(*site.operation)?;
                 }
                 self.before_launch(is_captured)?;
                 launch()?;

@@ -28,14 +28,7 @@ enum Route<'a> {
 impl Announcement<'_> {
     #[inline(always)]
     pub(crate) fn send(&self, comm: &Communicator) -> Result<()> {
-        let channel = &comm.core.channel;
-        Ok(match self.route {
-            Route::None => channel.begin(self.operation),
-            Route::One(peer, direction) => channel.begin_transfer(self.operation, peer, direction),
-            _ => {
-                channel.begin_with_parts(self.operation, self.route.parts(comm.rank(), comm.size()))
-            }
-        }?)
+        self.route.send(self.operation, comm)
     }
 
     /// For a graph, which announces its operations again at each replay.
@@ -48,6 +41,18 @@ impl Announcement<'_> {
 }
 
 impl Route<'_> {
+    #[inline(always)]
+    fn send(&self, operation: Operation, comm: &Communicator) -> Result<()> {
+        let channel = &comm.core.channel;
+        Ok(match *self {
+            Route::None => channel.begin(operation),
+            Route::One(peer, direction) => {
+                channel.begin_transfer(operation.spill(), peer, direction)
+            }
+            _ => channel.begin_with_parts(operation.spill(), self.parts(comm.rank(), comm.size())),
+        }?)
+    }
+
     fn parts(&self, rank: usize, size: usize) -> impl Iterator<Item = (usize, Direction, usize)> {
         let all = (0..size).flat_map(|peer| [(peer, Direction::Send), (peer, Direction::Receive)]);
         all.filter_map(move |(peer, direction)| {
@@ -115,15 +120,16 @@ impl<'a> Call<'a> {
     /// Tells the job. Most calls name no memory, and with that as a constant their description is built
     /// in place.
     #[inline(always)]
-    pub(crate) fn announce(self) -> Result<()> {
-        match self.memory.is_none() && !self.has_registered() {
-            true => self.announcement(Memory::Any).send(self.comm),
-            false => self.announce_with_memory(),
+    pub(crate) fn announce(&self) -> Result<()> {
+        if self.memory.is_some() || self.has_registered() {
+            return self.spill().announce_with_memory();
         }
+        let Announcement { operation, route } = self.announcement(Memory::Any);
+        route.send(operation, self.comm)
     }
 
     #[inline(never)]
-    fn announce_with_memory(self) -> Result<()> {
+    fn announce_with_memory(&self) -> Result<()> {
         self.announcement(self.named_memory()).send(self.comm)
     }
 

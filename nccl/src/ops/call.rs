@@ -89,6 +89,14 @@ impl Kind<'_> {
 }
 
 impl Call<'_> {
+    /// A copy for a function that is not inlined. For a plain copy the compiler passes the original's
+    /// address, and the hot path must then build the call in memory too.
+    #[inline(always)]
+    pub(super) fn spill(&self) -> Self {
+        let comm = self.comm;
+        Self { comm, ..*self }
+    }
+
     /// Whether it takes several C calls, which must then be in one group.
     #[inline(always)]
     pub(crate) fn needs_group(&self) -> bool {
@@ -100,7 +108,7 @@ impl Call<'_> {
     }
 
     /// The operator, if this only scales a single rank's values.
-    #[inline]
+    #[inline(always)]
     pub(super) fn single_rank_scaling(&self) -> Option<Combine> {
         match self.kind {
             Kind::AllReduce(by) | Kind::Reduce(by, _) | Kind::ReduceScatter(by)
@@ -144,6 +152,7 @@ impl Call<'_> {
     }
 
     /// All-to-all, gather and scatter came in one release.
+    #[inline(always)]
     fn has_native_all_to_all(&self) -> bool {
         self.comm.core.raw.library.version() >= crate::Version::new(2, 28, 3)
     }
@@ -164,7 +173,7 @@ impl Call<'_> {
         };
         if self.needs_group() {
             // SAFETY: the caller has opened the group.
-            return unsafe { self.issue_in_parts(target) };
+            return unsafe { self.spill().issue_in_parts(target) };
         }
         let Target { library, comm, .. } = target;
         let (src, dst) = (self.src as *const c_void, self.dst as *mut c_void);
@@ -219,7 +228,7 @@ impl Call<'_> {
                 Kind::Send(peer) => target.send(self.src, bytes, peer),
                 Kind::Recv(peer) => target.recv(self.dst, bytes, peer),
                 Kind::AllGatherUneven(_) | Kind::AllToAllUneven { .. } => {
-                    self.issue_as_transfers(target)
+                    self.spill().issue_as_transfers(target)
                 }
             }
         }

@@ -35,7 +35,7 @@ pub(crate) fn launch<const N: usize>(call: Call<'_>, mut leases: [Lease<'_>; N])
     let (comm, core) = (call.comm, &*call.comm.core);
     let is_foreign = call.capture.is_some() || comm.op_stream.is_borrowed();
     if is_foreign || comm.substitute.is_some() || call.kind.is_transfer() || call.needs_group() {
-        return submit(&[call], &mut { leases }, Purpose::Launch).map(drop);
+        return submit(&[call.spill()], &mut { leases }, Purpose::Launch).map(drop);
     }
     leases.iter_mut().for_each(Lease::confirm);
     let launched = core.locked(
@@ -171,7 +171,7 @@ unsafe fn issue(call: &Call<'_>, stream: CUstream) -> Result<Status> {
     // SAFETY: the caller's promises cover both.
     unsafe {
         match trivial::bypasses_nccl(call) {
-            true => trivial::issue(call, stream).map(|()| Status::Done),
+            true => trivial::issue(&call.spill(), stream).map(|()| Status::Done),
             false => call.issue(stream),
         }
     }

@@ -78,7 +78,7 @@ impl Party for Team {
             return self.world.submit(site, false, launch);
         }
         Party::check(self, site)?;
-        let (operation, target) = (site.operation(), target(&self.world, site));
+        let (operation, target) = (*site.operation, target(&self.world, site));
         Ok((self.state).submit_broadcast(operation, target, |_| Ok(launch()?))?)
     }
 }

@@ -12,14 +12,22 @@ impl ChannelState {
     pub fn compare_collective(&self, locked: &mut Locked, operation: &Operation) -> bool {
         let is_new = locked.series.collectives.add(operation);
         if is_new {
-            let (number, operation) = (locked.series.collectives.latest, *operation);
-            self.claim(locked, operation, move |ticket| Update::Collective {
-                ticket,
-                number,
-                call: operation.into(),
-            });
+            self.claim_collective(locked);
         }
         is_new
+    }
+
+    /// It reads the call back from the series, so that a predicted one need never be built in memory.
+    #[cold]
+    fn claim_collective(&self, locked: &mut Locked) {
+        let series = &mut locked.series.collectives;
+        let number = series.latest;
+        let call = series.answer(number).expect("it has just been added");
+        self.claim(locked, call, |ticket| Update::Collective {
+            ticket,
+            number,
+            call: call.into(),
+        });
     }
 
     /// Adds this rank's halves of some transfers, each with a member and its own count. Returns

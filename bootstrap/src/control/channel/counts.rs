@@ -1,6 +1,6 @@
 //! What a rank has issued on a channel, held against what the members that have left had issued.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use crate::{
     control::{
@@ -22,7 +22,9 @@ pub(crate) struct Counts {
     /// Each member with this rank's traffic to it, in the channel's order. It grows on first use,
     /// since most channels of a large job never have a transfer.
     traffic: Vec<(usize, Traffic)>,
-    history: VecDeque<(Step, Operation)>,
+    /// The last operations, in a ring whose oldest is at `next`.
+    history: [Option<(Step, Operation)>; HISTORY],
+    next: usize,
     pub departed: BTreeMap<usize, Departure>,
     /// The fewest collectives that a departed member issued, and its rank.
     ceiling: Option<(u64, usize)>,
@@ -34,7 +36,6 @@ impl Counts {
         Self {
             kind,
             own_rank,
-            history: VecDeque::with_capacity(HISTORY),
             ..Self::default()
         }
     }
@@ -133,30 +134,30 @@ impl Counts {
             step,
             call: operation.into(),
         };
-        self.history.iter().map(record).collect()
+        self.recent().map(record).collect()
     }
 
     /// The collective with this number, unless it has yet to be issued.
     pub fn recall(&self, number: u64) -> Option<Operation> {
-        let known = self
-            .history
-            .iter()
-            .find(|it| it.0 == Step::Collective(number));
+        let known = self.recent().find(|it| it.0 == Step::Collective(number));
         (number <= self.collectives).then(|| known.map_or(Operation::UNKNOWN, |it| it.1))
     }
 
     pub fn last_name(&self) -> &'static str {
-        self.history
-            .back()
+        self.recent()
+            .last()
             .map_or("a launch", |(_, last)| last.name)
+    }
+
+    fn recent(&self) -> impl Iterator<Item = &(Step, Operation)> {
+        let (newer, older) = self.history.split_at(self.next);
+        older.iter().chain(newer).flatten()
     }
 
     #[inline(always)]
     fn remember(&mut self, step: Step, operation: Operation) {
-        if self.history.len() == HISTORY {
-            self.history.pop_front();
-        }
-        self.history.push_back((step, operation));
+        self.history[self.next] = Some((step, operation));
+        self.next = (self.next + 1) % HISTORY;
     }
 
     #[cold]

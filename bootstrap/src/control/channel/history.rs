@@ -36,7 +36,7 @@ impl History {
                 self.next = self.start;
             }
         } else {
-            self.learn(*call, memory);
+            self.learn(call.spill(), memory);
         }
         is_hit
     }
