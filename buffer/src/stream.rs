@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use cudarc::driver::sys::{
     CUevent, CUevent_flags, CUevent_wait_flags, CUresult, CUstream, CUstreamCaptureStatus,
 };
-use cudarc::driver::{CudaContext, DriverError, result};
+use cudarc::driver::{CudaContext, DriverError, result, sys};
 
 use crate::{Error, thread_end};
 
@@ -152,7 +152,7 @@ impl Event {
 
     pub unsafe fn is_reached(self) -> Result<bool, DriverError> {
         // SAFETY: the caller vouches for the event.
-        is_ready(unsafe { result::event::query(self.0) })
+        is_ready(|| unsafe { result::event::query(self.0) })
     }
 }
 
@@ -230,11 +230,16 @@ impl Drop for Marker {
 pub unsafe fn is_idle(context: &CudaContext, stream: CUstream) -> Result<bool, DriverError> {
     bind(context)?;
     // SAFETY: the caller vouches for the stream.
-    is_ready(unsafe { cudarc::driver::sys::cuStreamQuery(stream) }.result())
+    is_ready(|| unsafe { sys::cuStreamQuery(stream) }.result())
 }
 
-fn is_ready(query: Result<(), DriverError>) -> Result<bool, DriverError> {
-    match query {
+/// In any mode but the relaxed one, a query would spoil a capture that has nothing to do with it.
+fn is_ready(query: impl FnOnce() -> Result<(), DriverError>) -> Result<bool, DriverError> {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: `mode` is writable.
+    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result();
+    exchange()?;
+    match query().and(exchange()) {
         Ok(()) => Ok(true),
         Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
         Err(error) => Err(error),

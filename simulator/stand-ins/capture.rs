@@ -1,6 +1,6 @@
 //! Stream capture, and the points in a stream that events stand for.
 //!
-//! A graph is its tasks in the order of capture, which respects every dependency between them.
+//! A graph is its nodes in the order of capture, which respects every dependency between them.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -34,6 +34,14 @@ pub enum Point {
 /// What a graph keeps until it is destroyed and has run.
 pub type Kept = Arc<dyn Send + Sync>;
 
+#[derive(Clone)]
+pub enum Node {
+    Task(Task),
+    /// Each replay waits for the event, or records it.
+    Wait(usize),
+    Record(usize),
+}
+
 pub struct Capture {
     pub id: usize,
     pub invalidated: bool,
@@ -44,7 +52,9 @@ pub struct Capture {
     mode: u32,
     thread: ThreadId,
     members: BTreeMap<StreamId, Clock>,
-    tasks: Vec<Task>,
+    pub nodes: Vec<Node>,
+    /// The handle of the last node, where a caller can read it.
+    pub last: Box<usize>,
 }
 
 impl Capture {
@@ -76,13 +86,14 @@ impl Captures {
             .find(|capture| capture.members.contains_key(&stream))
     }
 
-    pub fn add(&mut self, stream: StreamId, task: Task) -> Result {
+    pub fn add(&mut self, stream: StreamId, node: Node) -> Result {
         let capture = self
             .of(stream)
             .expect("the caller saw the stream capturing");
-        let position = capture.tasks.len();
+        let position = capture.nodes.len();
         capture.clock(stream)?.insert(stream, position);
-        capture.tasks.push(task);
+        capture.nodes.push(node);
+        *capture.last = position + 1;
         Ok(())
     }
 
@@ -178,12 +189,13 @@ impl Engine {
             mode,
             thread: thread::current().id(),
             members: [(origin, Clock::new())].into(),
-            tasks: Vec::new(),
+            nodes: Vec::new(),
+            last: Box::new(0),
         });
         Ok(())
     }
 
-    pub fn end_capture(&mut self, origin: StreamId) -> Result<Vec<Task>> {
+    pub fn end_capture(&mut self, origin: StreamId) -> Result<Vec<Node>> {
         let mut captures = self.captures.0.iter();
         let Some(index) = captures.position(|capture| capture.origin == origin) else {
             return Err(Failure::new(
@@ -207,14 +219,13 @@ impl Engine {
             "a stream that joined the capture has work that the first stream never waited for"
         );
         if !capture.kept.is_empty() {
-            capture
-                .tasks
-                .push(Task::immediate("the end of a graph", move || {
-                    let _held_by_graph = &capture.kept;
-                    Ok(())
-                }));
+            let end = Task::immediate("the end of a graph", move || {
+                let _held_by_graph = &capture.kept;
+                Ok(())
+            });
+            capture.nodes.push(Node::Task(end));
         }
-        Ok(capture.tasks)
+        Ok(capture.nodes)
     }
 
     /// The point after the stream's present work, and after `task` if it is not capturing.

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::capture::Captures;
+use crate::capture::{Captures, Node};
 use crate::cuda::status::{INVALID_HANDLE, NOT_READY};
 use crate::ffi::{self, Failure, Result, Status, new_handle};
 use crate::settings::SETTINGS;
@@ -204,7 +204,7 @@ impl Engine {
     /// Adds `task` to the stream, or to the graph that the stream is capturing.
     pub fn submit(&mut self, id: StreamId, task: Task) -> Result {
         if self.is_capturing(id)? {
-            return self.captures.add(id, task);
+            return self.captures.add(id, Node::Task(task));
         }
         self.enqueue(id, Vec::new(), Some(task)).map(drop)
     }

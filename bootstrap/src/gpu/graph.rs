@@ -7,7 +7,7 @@
 use std::{
     any::Any,
     ffi::c_void,
-    ptr::null_mut,
+    ptr::{null, null_mut},
     sync::{
         Arc, LazyLock,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -18,7 +18,7 @@ use std::{
 
 use cudarc::driver::{
     CudaStream, DriverError,
-    sys::{self, CUdeviceptr, CUgraph, CUresult, CUstream, CUstreamCaptureStatus},
+    sys::{self, CUdeviceptr, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus},
 };
 use gpucomm_buffer::{Buffer, DataType, Error, Lease, Region, stream::is_captured};
 use parking_lot::Mutex;
@@ -32,7 +32,7 @@ type GetCaptureInfo = unsafe extern "C" fn(
     *mut CUstreamCaptureStatus,
     *mut u64,
     *mut CUgraph,
-    *mut *const c_void,
+    *mut *const CUgraphNode,
     *mut usize,
 ) -> CUresult;
 
@@ -53,7 +53,7 @@ static ENDED: Mutex<Vec<Kept>> = Mutex::new(Vec::new());
 #[derive(Debug)]
 pub struct ForeignGraph {
     id: u64,
-    graph: CUgraph,
+    pub(super) raw: CUgraph,
 }
 
 /// Memory that stays valid for all replays of a graph.
@@ -79,29 +79,10 @@ impl ForeignGraph {
     #[inline(always)]
     pub unsafe fn of(stream: CUstream) -> Result<Option<Self>, DriverError> {
         // SAFETY: the caller vouches for the stream.
-        unsafe { is_captured(stream)?.then(|| Self::find(stream)).transpose() }
-    }
-
-    #[cold]
-    unsafe fn find(stream: CUstream) -> Result<Self, DriverError> {
-        let get = GET_CAPTURE_INFO.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))?;
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut id, mut graph) = (0, null_mut());
-        // SAFETY: the caller vouches for the stream, and the outputs are writable or not wanted.
         unsafe {
-            get(
-                stream,
-                &mut status,
-                &mut id,
-                &mut graph,
-                null_mut(),
-                null_mut(),
-            )
-        }
-        .result()?;
-        match status {
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Self { id, graph }),
-            _ => Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)),
+            is_captured(stream)?
+                .then(|| capture_info(stream, None))
+                .transpose()
         }
     }
 
@@ -147,7 +128,7 @@ impl ForeignGraph {
         unsafe {
             let created = sys::cuUserObjectCreate(&mut object, pointer, Some(on_end), 1, no_sync);
             created.result().inspect_err(|_| on_end(pointer))?;
-            let retained = sys::cuGraphRetainUserObject(self.graph, object, 1, moves).result();
+            let retained = sys::cuGraphRetainUserObject(self.raw, object, 1, moves).result();
             retained.inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))
         }
     }
@@ -172,6 +153,35 @@ impl ForeignGraph {
             false => Ok(Captured(lease.ptr(), lease.len(), lease.data_type())),
         }
     }
+}
+
+/// The graph that `stream` is being captured in. `last` gets the nodes that its next work comes after.
+///
+/// # Safety
+///
+/// As for [`ForeignGraph::of`].
+#[cold]
+pub(super) unsafe fn capture_info(
+    stream: CUstream,
+    last: Option<&mut Vec<CUgraphNode>>,
+) -> Result<ForeignGraph, DriverError> {
+    let get = GET_CAPTURE_INFO.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))?;
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut id, mut raw, mut nodes, mut count) = (0, null_mut(), null(), 0);
+    let wanted = match last {
+        Some(_) => (&raw mut nodes, &raw mut count),
+        None => (null_mut(), null_mut()),
+    };
+    // SAFETY: the caller vouches for the stream, and the outputs are writable or not wanted.
+    unsafe { get(stream, &mut status, &mut id, &mut raw, wanted.0, wanted.1) }.result()?;
+    if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
+        return Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED));
+    }
+    if let Some(last) = last.filter(|_| count > 0) {
+        // SAFETY: CUDA keeps that many nodes there until the next call on the stream.
+        last.extend(unsafe { std::slice::from_raw_parts(nodes, count) });
+    }
+    Ok(ForeignGraph { id, raw })
 }
 
 /// Drops what was kept for the graphs that have ended. The caller holds no lock.

@@ -9,6 +9,7 @@ mod graph;
 mod hold;
 mod monitor;
 mod order;
+mod replay;
 mod sides;
 mod streams;
 mod stuck;

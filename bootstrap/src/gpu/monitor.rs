@@ -17,10 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cudarc::driver::{
-    CudaContext, DriverError,
-    sys::{self, CUstreamCaptureMode},
-};
+use cudarc::driver::{CudaContext, DriverError};
 use gpucomm_buffer::stream::Marker;
 use parking_lot::{Condvar, Mutex};
 
@@ -241,9 +238,6 @@ fn await_pass() {
 }
 
 fn run() {
-    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: `mode` is writable. In any other mode a query here would spoil another thread's capture.
-    let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
     let mut gpus: Vec<Gpu> = Vec::new();
     loop {
         let mut shared = SHARED.lock();

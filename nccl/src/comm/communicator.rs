@@ -359,8 +359,8 @@ impl Communicator {
     /// Fails if a failure has overtaken the launch.
     #[inline(always)]
     pub(crate) fn after_launch(&self, is_captured: bool) -> Result<()> {
-        if is_captured && self.substitute.is_some() {
-            self.note_captured_kernel()?;
+        if self.substitute.is_some() {
+            self.note_kernel(is_captured)?;
         }
         Ok(match is_captured {
             true => self.core.channel.check_own(),

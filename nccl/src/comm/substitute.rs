@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use gpucomm_bootstrap::backend::ForeignGraph;
-
 use crate::backend::Substitute;
 use crate::{Communicator, Error, Result};
 
@@ -46,31 +44,23 @@ impl Communicator {
 
     /// A substitute's kernels share its workspace, so each comes after the last, as NCCL's do.
     pub(super) fn follow_last_kernel(&self, is_captured: bool) -> Result<()> {
-        let mut order = self.core.order.lock();
-        let graph = is_captured
-            .then(|| self.foreign_graph())
-            .transpose()?
-            .flatten();
-        let (gpu, capture) = (
-            self.core.channel.gpu(),
-            graph.as_ref().map(ForeignGraph::id),
-        );
+        let (mut order, gpu) = (self.core.order.lock(), self.core.channel.gpu());
         // SAFETY: the handle keeps its stream alive, or else its owner does.
-        unsafe { order.wait(gpu, self.op_stream.raw, capture) }?;
-        if !is_captured {
-            order.set(&self.tracked, 0);
-        }
-        Ok(())
+        Ok(unsafe {
+            match is_captured {
+                true => order.wait_captured(gpu, self.op_stream.raw),
+                false => order.wait(gpu, self.op_stream.raw),
+            }
+        }?)
     }
 
-    /// Notes that one has just been captured.
-    #[cold]
-    pub(super) fn note_captured_kernel(&self) -> Result<()> {
-        let Some(graph) = self.foreign_graph()? else {
-            return Ok(());
-        };
-        let (mut order, context) = (self.core.order.lock(), &self.core.context);
-        // SAFETY: as above.
-        Ok(unsafe { order.set_captured(context, self.op_stream.raw, graph.id()) }?)
+    /// Notes that one has just been launched or captured.
+    pub(super) fn note_kernel(&self, is_captured: bool) -> Result<()> {
+        let mut order = self.core.order.lock();
+        Ok(match is_captured {
+            // SAFETY: as above.
+            true => unsafe { order.set_captured(self.op_stream.raw) },
+            false => order.set(&self.tracked, 0),
+        }?)
     }
 }

@@ -181,6 +181,23 @@ fn after_a_warm_up_no_call_waits_for_a_peer() {
 }
 
 #[test]
+fn a_poll_and_a_first_call_on_a_stream_do_not_spoil_a_strict_capture() {
+    patient(1).run(|job| {
+        let (comm, values) = connect(job)?;
+        let (mut values, context) = (Shared::new(values), job.device()?);
+        let stream = context.new_stream()?;
+        (comm.with_stream(&context.new_stream()?)?).all_reduce_in_place(&mut values, Sum)?;
+        let earlier = comm.completion()?;
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        earlier.is_complete()?;
+        (comm.with_stream(&stream)?).all_reduce_in_place(&mut values, Sum)?;
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        assert!(stream.end_capture(flags)?.is_some());
+        Ok(())
+    });
+}
+
+#[test]
 fn a_death_during_a_frameworks_replays_is_reported() {
     patient(3)
         .expect_failure("rank 2")

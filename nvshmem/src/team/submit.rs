@@ -49,9 +49,14 @@ fn submit_on<const N: usize>(
     } = target;
     let (gpu, number) = (runtime.channel.gpu(), teams[0].handle as u32 + 1);
     let mut orders = teams.map(|team| team.order.lock());
-    for order in &orders {
+    for order in &mut orders {
         // SAFETY: a target's stream is borrowed, and its context is current.
-        unsafe { order.wait(gpu, stream.cu_stream(), target.capture) }?;
+        unsafe {
+            match target.capture {
+                Some(_) => order.wait_captured(gpu, stream.cu_stream()),
+                None => order.wait(gpu, stream.cu_stream()),
+            }
+        }?;
     }
     teams
         .iter()
@@ -64,24 +69,23 @@ fn submit_on<const N: usize>(
                 Some(number),
                 #[inline(always)]
                 |calls| {
-                    if let Some(capture) = target.capture {
+                    if target.capture.is_some() {
                         runtime.channel.await_agreement()?;
                         submit(calls)?;
                         for order in &mut orders {
                             // SAFETY: as above.
-                            unsafe {
-                                order.set_captured(stream.context(), stream.cu_stream(), capture)
-                            }?;
+                            unsafe { order.set_captured(stream.cu_stream()) }?;
                         }
                         return Ok(());
                     }
                     runtime
                         .channel
                         .hold_until_agreed(calls.track(gpu, stream))?;
-                    orders
-                        .iter_mut()
-                        .for_each(|order| order.set(calls.track(gpu, stream), number));
-                    submit(calls)
+                    submit(calls)?;
+                    for order in &mut orders {
+                        order.set(calls.track(gpu, stream), number)?;
+                    }
+                    Ok(())
                 },
             )
         },

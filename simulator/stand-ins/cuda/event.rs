@@ -4,14 +4,15 @@ use std::ffi::c_uint;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
-use super::status::{INVALID_HANDLE, NOT_READY};
+use super::status::{ILLEGAL_STATE, INVALID_HANDLE, NOT_READY};
 use super::{call, context, stream};
-use crate::capture::Point;
+use crate::capture::{Node, Point};
 use crate::engine::{self, ContextId, Mark, StreamId};
 use crate::ffi::{Failure, Handles, Out, Result, Status, ensure, lock};
 use crate::task::Task;
 
 const DISABLE_TIMING: c_uint = 2;
+const WAIT_EXTERNAL: c_uint = 1;
 
 #[derive(Clone)]
 struct Record {
@@ -74,6 +75,11 @@ pub fn record(event: usize, stream: StreamId) -> Result {
     Ok(())
 }
 
+pub fn wait(event: usize, stream: StreamId) -> Result {
+    let last = EVENTS.get(event)?.last();
+    last.map_or(Ok(()), |it| engine::lock().follow(stream, &it.point))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: Out<usize>, flags: c_uint) -> Status {
     call("cuEventCreate", || {
@@ -96,12 +102,19 @@ extern "C" fn cuEventRecord(event: usize, stream: stream::Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitEvent(stream: stream::Handle, event: usize, _flags: c_uint) -> Status {
+extern "C" fn cuStreamWaitEvent(stream: stream::Handle, event: usize, flags: c_uint) -> Status {
     call("cuStreamWaitEvent", || {
-        let (stream, last) = (stream.resolve()?, EVENTS.get(event)?.last());
-        last.map_or(Ok(()), |record| {
-            engine::lock().follow(stream, &record.point)
-        })
+        let stream = stream.resolve()?;
+        if flags != WAIT_EXTERNAL {
+            return wait(event, stream);
+        }
+        let mut engine = engine::lock();
+        ensure!(
+            engine.is_capturing(stream)?,
+            ILLEGAL_STATE,
+            "an external wait needs a capture"
+        );
+        engine.captures.add(stream, Node::Wait(event))
     })
 }
 

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use super::host_function::{self, HostFunction};
 use super::status::INVALID_VALUE;
-use super::{call, stream};
-use crate::capture::{RELAXED, THREAD_MODE};
+use super::{call, event, stream};
+use crate::capture::{Node, RELAXED, THREAD_MODE};
 use crate::engine;
 use crate::ffi::{Handles, Out, Result, Status, ensure};
-use crate::task::Task;
 
-static GRAPHS: Handles<Arc<[Task]>> = Handles::new("graph", INVALID_VALUE);
-static EXECUTABLES: Handles<Arc<[Task]>> = Handles::new("executable graph", INVALID_VALUE);
+static GRAPHS: Handles<Arc<[Node]>> = Handles::new("graph", INVALID_VALUE);
+static EXECUTABLES: Handles<Arc<[Node]>> = Handles::new("executable graph", INVALID_VALUE);
 static OBJECTS: Handles<Arc<UserObject>> = Handles::new("user object", INVALID_VALUE);
 
 /// A destructor, and its argument. Only one reference is simulated, which a capture can take over.
@@ -75,10 +74,47 @@ extern "C" fn cuStreamGetCaptureInfo_v2(
     status: Out<c_uint>,
     id: Out<usize>,
     graph: Out<usize>,
+    last: Out<*const usize>,
+    count: Out<usize>,
 ) -> Status {
     call("cuStreamGetCaptureInfo", || {
         let (state, number) = capture_of(stream)?;
+        if number != 0 && last.address() != 0 {
+            last.set(&raw const *engine::lock().captures.open(number)?.last)?;
+            count.set(1)?;
+        }
         status.set(state).and(id.set(number)).and(graph.set(number))
+    })
+}
+
+/// The node has its event's number. It takes its place once it is given a dependency.
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphAddEventRecordNode(
+    node: Out<usize>,
+    _graph: usize,
+    _dependencies: usize,
+    count: usize,
+    event: usize,
+) -> Status {
+    call("cuGraphAddEventRecordNode", || {
+        ensure!(count == 0, INVALID_VALUE, "only a root is simulated");
+        node.set(event)
+    })
+}
+
+/// Puts such a node after all that has been captured.
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphAddDependencies(
+    graph: usize,
+    _from: &usize,
+    to: &usize,
+    count: usize,
+) -> Status {
+    call("cuGraphAddDependencies", || {
+        ensure!(count == 1, INVALID_VALUE, "only one at a time is simulated");
+        let mut engine = engine::lock();
+        engine.captures.open(graph)?.nodes.push(Node::Record(*to));
+        Ok(())
     })
 }
 
@@ -104,8 +140,8 @@ extern "C" fn cuStreamEndCapture(stream: stream::Handle, graph: Out<usize>) -> S
     call("cuStreamEndCapture", || {
         graph.set(0)?;
         let stream = stream.resolve()?;
-        let tasks = engine::lock().end_capture(stream)?;
-        graph.set(GRAPHS.insert(tasks.into()))
+        let nodes = engine::lock().end_capture(stream)?;
+        graph.set(GRAPHS.insert(nodes.into()))
     })
 }
 
@@ -144,11 +180,12 @@ extern "C" fn cuGraphUpload(executable: usize, stream: stream::Handle) -> Status
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(executable: usize, stream: stream::Handle) -> Status {
     call("cuGraphLaunch", || {
-        let (tasks, stream) = (EXECUTABLES.get(executable)?, stream.resolve()?);
-        let mut engine = engine::lock();
-        tasks
-            .iter()
-            .try_for_each(|task| engine.submit(stream, task.clone()))
+        let (nodes, stream) = (EXECUTABLES.get(executable)?, stream.resolve()?);
+        nodes.iter().try_for_each(|node| match node {
+            Node::Task(task) => engine::lock().submit(stream, task.clone()),
+            Node::Wait(event) => event::wait(*event, stream),
+            Node::Record(event) => event::record(*event, stream),
+        })
     })
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaGraph, CudaStream, LaunchConfig};
+use cudarc::driver::{CudaGraph, CudaStream, LaunchConfig, result};
 use gpucomm_bootstrap::Job;
 use nccl::DeviceCode;
 
@@ -65,6 +65,43 @@ pub fn capture(stream: &Arc<CudaStream>, calls: impl FnOnce() -> Result<()>) -> 
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream.end_capture(flags);
     outcome.and(graph?.context("nothing was captured"))
+}
+
+/// Has `reduce` sum two buffers on two streams, one or both from a framework's graph. Rank 0's first
+/// stream is late and the others' second, so only the order of the launches pairs the calls rightly.
+pub fn replay_on_two_streams(
+    job: &Job,
+    reduce: impl Fn(usize, &Arc<CudaStream>) -> Result<()>,
+    check_and_clear: impl Fn() -> Result<()>,
+) -> Result<()> {
+    extern "C" fn pause(_: *mut std::ffi::c_void) {
+        std::thread::sleep(Duration::from_millis(30));
+    }
+    let context = job.device()?;
+    let streams = [context.new_stream()?, context.new_stream()?];
+    let mut graphs = Vec::new();
+    for (nth, stream) in streams.iter().enumerate() {
+        reduce(nth, stream)?;
+        graphs.push(capture(stream, || reduce(nth, stream))?);
+    }
+    check_and_clear()?;
+    for replays in [[true, false], [false, true], [true, true]] {
+        job.barrier()?;
+        let late = streams[job.rank().min(1)].cu_stream();
+        // SAFETY: the stream is live, and the function makes no CUDA call.
+        unsafe { result::stream::launch_host_function(late, pause, std::ptr::null_mut()) }?;
+        for nth in 0..2 {
+            match replays[nth] {
+                true => graphs[nth].launch()?,
+                false => reduce(nth, &streams[nth])?,
+            }
+        }
+        for stream in &streams {
+            ensure!(runs_on(stream)?, "the calls wait for each other");
+        }
+        check_and_clear().with_context(|| format!("with the replays {replays:?}"))?;
+    }
+    Ok(())
 }
 
 /// Fails unless `is_so` within some seconds.

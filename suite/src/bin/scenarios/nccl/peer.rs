@@ -8,7 +8,7 @@ use gpucomm_peer::{Operation, Options, Peer, Route};
 use nccl::{Buckets, Communicator, DataType, Max, Shared, Sum};
 
 use super::Fixture;
-use crate::harness::{Suite, capture, expect_equal, expect_error, require};
+use crate::harness::{Suite, capture, expect_equal, expect_error, replay_on_two_streams, require};
 
 const LEN: usize = 300_000;
 
@@ -18,6 +18,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
     };
     scenario("handles_buckets_groups_and_other_types", mixed);
     scenario("a_frameworks_graph_keeps_the_workspace", graph);
+    scenario("replays_on_two_streams_take_turns", replays);
     scenario("two_communicators_on_two_threads", threads);
     scenario("rows_go_out_and_come_back", rows);
     scenario("counts_may_change_between_replays", rows_in_graph);
@@ -94,6 +95,26 @@ fn graph(f: &Fixture) -> Result<()> {
     [&own, &ordinary]
         .into_iter()
         .try_for_each(|it| f.expect(it, &vec![(f.total() * f.size as u32) as f32; LEN]))
+}
+
+fn replays(f: &Fixture) -> Result<()> {
+    let peer = quick(&f.comm, Route::Flagged)?;
+    needs_kernels(&peer)?;
+    let mut buffers = Vec::new();
+    for value in [1.0, 100.0] {
+        buffers.push([f.upload(&[value; 8])?, f.zeros::<f32>(8)?].map(Shared::new));
+    }
+    let reduce = |nth: usize, stream: &_| {
+        let [values, sums] = &buffers[nth];
+        Ok((peer.with_stream(stream)?).all_reduce(values, &mut sums.slice(..)?, Sum)?)
+    };
+    replay_on_two_streams(&f.job, reduce, || {
+        for ([_, sums], value) in buffers.iter().zip([1.0, 100.0]) {
+            f.expect(sums, &[value * f.size as f32; 8])?;
+            f.stream.memset_zeros(&mut sums.slice(..)?)?;
+        }
+        Ok(f.stream.synchronize()?)
+    })
 }
 
 fn threads(f: &Fixture) -> Result<()> {

@@ -7,7 +7,7 @@ use nvshmem::{Compare, Shared, SignalOp, Sum};
 
 use super::Fixture;
 use super::sample::data;
-use crate::harness::{Suite, capture, expect_equal, expect_error, runs_on};
+use crate::harness::{Suite, capture, expect_equal, expect_error, replay_on_two_streams, runs_on};
 
 pub fn run(suite: &mut Suite, f: &Fixture) {
     let mut scenario =
@@ -19,6 +19,7 @@ pub fn run(suite: &mut Suite, f: &Fixture) {
         "framework_graph/a team's collectives on two streams",
         collectives,
     );
+    scenario("framework_graph/replays keep a team's order", replays);
     scenario("framework_graph/slices need a promise", slices);
 }
 
@@ -68,7 +69,6 @@ fn awaited(f: &Fixture) -> Result<()> {
 
 /// An allocation frees what all PEs have dropped, and zeroes it if it uses it again.
 fn transfers(f: &Fixture) -> Result<()> {
-    f.need_mps()?;
     f.need_mps()?;
     let (stream, source, target) = (&f.stream, f.source::<u32>(8)?, f.target::<u32>(25)?);
     let (signal, count) = (
@@ -129,6 +129,23 @@ fn collectives(f: &Fixture) -> Result<()> {
     f.world.reclaim()?;
     (0..2).try_for_each(|_| graph.launch())?;
     sums.expect(&[(f.n as u32).pow(5); 8])
+}
+
+fn replays(f: &Fixture) -> Result<()> {
+    f.need_mps()?;
+    let (values, sums) = (f.world.alloc::<u32>(16)?, f.world.alloc::<u32>(16)?);
+    let times = |factor: usize| Vec::from_iter((1..=16).map(|it| it * factor as u32));
+    values.copy_from_host(&times(1), &f.stream)?;
+    let reduce = |nth: usize, stream: &_| {
+        let half = 8 * nth..8 * nth + 8;
+        let (values, mut sums) = (values.slice(half.clone())?, sums.slice(half)?);
+        Ok(f.world.team().reduce(&values, &mut sums, Sum, stream)?)
+    };
+    replay_on_two_streams(&f.job, reduce, || {
+        expect_equal(&sums.to_vec(&f.stream)?, &times(f.n))?;
+        sums.copy_from_host(&[0; 16], &f.stream)?;
+        Ok(f.world.synchronize(&f.stream)?)
+    })
 }
 
 fn slices(f: &Fixture) -> Result<()> {
