@@ -20,14 +20,14 @@ use common::gpt::Gpt;
 use common::task::{Task, adamw};
 use hooks::Hooks;
 
-const ROUNDS: usize = 61;
+const ROUNDS: usize = 201;
 const STEPS: usize = 3;
 
 const CONTENDERS: [&str; 6] = [
     "no communication",
-    "only a wait for all ranks",
     "a cudarc all-reduce for each gradient",
     "DataParallel",
+    "DataParallel, then synchronize",
     "ShardedAdamW",
     "buckets during the backward pass",
 ];
@@ -48,15 +48,19 @@ fn main() -> Result<()> {
     // Each has its own communicator, so that its calls repeat as in a real job.
     let own = || Comm::connect(&job, &device);
     let hooks = Hooks::new(&own()?, &config, tensors)?;
-    let mut gradients = DataParallel::new(&own()?, &parallel)?;
+    let data = own()?;
+    let mut gradients = DataParallel::new(&data, &parallel)?;
     let mut sharded = ShardedAdamW::new(&own()?, &parallel, adamw())?;
     let mut optimizer = AdamW::new(variables.clone(), adamw())?;
     let mut step = |contender, batch: &Tensor| {
         let store = match contender {
             0 => model.loss(batch)?.backward()?,
-            1 => wait_for_all(&comm, model.loss(batch)?.backward()?)?,
-            2 => average_each(&plain, &variables, model.loss(batch)?.backward()?)?,
-            3 => gradients.backward(&model.loss(batch)?)?,
+            1 => average_each(&plain, &variables, model.loss(batch)?.backward()?)?,
+            2 => gradients.backward(&model.loss(batch)?)?,
+            3 => {
+                let store = gradients.backward(&model.loss(batch)?)?;
+                data.synchronize().map(|()| store)?
+            }
             4 => return Ok(sharded.backward_step(&model.loss(batch)?)?),
             _ => hooks.backward(&model, batch)?,
         };
@@ -71,15 +75,15 @@ fn main() -> Result<()> {
         for &contender in &order {
             let start = Instant::now();
             (batches.iter().cycle().take(STEPS)).try_for_each(|it| step(contender, it))?;
-            wait_for_all(&comm, ())?;
+            comm.communicator().barrier()?;
             let each = 1e3 * start.elapsed().as_secs_f64() / STEPS as f64;
             millis[contender].extend((round > 0).then_some(each));
         }
     }
     if job.rank() == 0 {
         for (name, own) in CONTENDERS.iter().zip(&millis) {
-            let speed = 1e3 / quartiles(own.iter().copied())[1];
-            let [low, added, high] = quartiles(own.iter().zip(&millis[0]).map(|(a, b)| a - b));
+            let speed = 1e3 / median(own.iter().copied())[1];
+            let [low, added, high] = median(own.iter().zip(&millis[0]).map(|(a, b)| a - b));
             println!(
                 "{} ranks, {name}: {speed:.1} steps a second, {added:+.2} ms ({low:+.2} to {high:+.2})",
                 job.size()
@@ -89,15 +93,12 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+/// The median, between the ends of its 95% confidence interval.
+fn median(values: impl Iterator<Item = f64>) -> [f64; 3] {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
-}
-
-fn wait_for_all<T>(comm: &Comm, value: T) -> Result<T> {
-    comm.communicator().barrier()?;
-    Ok(value)
+    let (middle, reach) = (values.len() / 2, values.len().isqrt());
+    [middle - reach, middle, middle + reach].map(|at| values[at])
 }
 
 fn connect_plain(job: &Job, comm: &Comm) -> Result<plain::Comm> {
