@@ -23,11 +23,10 @@ use hooks::Hooks;
 const ROUNDS: usize = 201;
 const STEPS: usize = 3;
 
-const CONTENDERS: [&str; 6] = [
+const CONTENDERS: [&str; 5] = [
     "no communication",
     "a cudarc all-reduce for each gradient",
     "DataParallel",
-    "DataParallel, then synchronize",
     "ShardedAdamW",
     "buckets during the backward pass",
 ];
@@ -48,8 +47,7 @@ fn main() -> Result<()> {
     // Each has its own communicator, so that its calls repeat as in a real job.
     let own = || Comm::connect(&job, &device);
     let hooks = Hooks::new(&own()?, &config, tensors)?;
-    let data = own()?;
-    let mut gradients = DataParallel::new(&data, &parallel)?;
+    let mut gradients = DataParallel::new(&own()?, &parallel)?;
     let mut sharded = ShardedAdamW::new(&own()?, &parallel, adamw())?;
     let mut optimizer = AdamW::new(variables.clone(), adamw())?;
     let mut step = |contender, batch: &Tensor| {
@@ -57,11 +55,7 @@ fn main() -> Result<()> {
             0 => model.loss(batch)?.backward()?,
             1 => average_each(&plain, &variables, model.loss(batch)?.backward()?)?,
             2 => gradients.backward(&model.loss(batch)?)?,
-            3 => {
-                let store = gradients.backward(&model.loss(batch)?)?;
-                data.synchronize().map(|()| store)?
-            }
-            4 => return Ok(sharded.backward_step(&model.loss(batch)?)?),
+            3 => return Ok(sharded.backward_step(&model.loss(batch)?)?),
             _ => hooks.backward(&model, batch)?,
         };
         anyhow::Ok(optimizer.step(&store)?)

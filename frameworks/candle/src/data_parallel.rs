@@ -56,8 +56,7 @@ impl DataParallel {
     }
 
     /// Takes the place of `loss.backward()`, and gives the averages of all ranks' gradients. Collective
-    /// and stream-ordered. A program that is to outlive a failed peer calls [`Comm::synchronize`] before
-    /// it uses them.
+    /// and blocking.
     ///
     /// A variable counts as zeros on a rank that did not use it. One that no rank used has no gradient.
     /// 16-bit gradients are summed in `f32`, and rounded once.

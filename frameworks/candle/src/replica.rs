@@ -125,29 +125,28 @@ impl Replica {
         Ok(())
     }
 
-    /// Averages the ranks' gradients, and clips them. Collective. It blocks only for what the host must
-    /// know: the norm, and whether other ranks used a variable that this one did not.
+    /// Averages the ranks' gradients, and clips them. Collective.
+    ///
+    /// It blocks, since the optimizer's launches would otherwise pile up behind a failed collective,
+    /// until the thread is stuck where no error can reach it.
     pub fn average(&self, own: Gradients, portion: Portion) -> Result<(Gradients, Option<f64>)> {
-        let (comm, mut is_used) = (&self.comm, own.is_used);
-        let flags = Tensor::from_iter(is_used.iter().map(|&it| u8::from(it)), comm.device())?;
+        let comm = &self.comm;
+        let is_used = Tensor::from_iter(own.is_used.into_iter().map(u8::from), comm.device())?;
         let average = |flat: Tensor| match portion {
             Portion::All => comm.all_reduce(&flat, nccl::Avg),
             Portion::Share => comm.reduce_scatter(&flat, nccl::Avg),
         };
         let mut flats: Vec<_> = own.flats.into_iter().map(average).collect::<Result<_>>()?;
-        let flags = comm.all_reduce(&flags, nccl::Max)?;
-        let mut members = self.buckets.iter().flat_map(|bucket| &bucket.members);
-        if members.any(|(index, _)| !is_used[*index]) {
-            self.synchronize()?;
-            is_used = Vec::from_iter(flags.to_vec1::<u8>()?.into_iter().map(|it| it != 0));
-        }
+        let is_used = comm.all_reduce(&is_used, nccl::Max)?;
+        self.synchronize()?;
+        let is_used = Vec::from_iter(is_used.to_vec1::<u8>()?.into_iter().map(|it| it != 0));
+
         let norm = self.max_norm.map(|max| self.clip(&mut flats, portion, max));
         Ok((Gradients { flats, is_used }, norm.transpose()?))
     }
 
     /// Scales the gradients down to a global norm of `max`, and gives the norm that they had.
     fn clip(&self, flats: &mut [Tensor], portion: Portion, max: f64) -> Result<f64> {
-        self.synchronize()?;
         let counts_whole_ones = self.tensor_comm().is_none_or(|comm| comm.rank() == 0);
         let mut squares = 0.0;
         for (bucket, flat) in self.buckets.iter().zip(&*flats) {

@@ -127,8 +127,6 @@ impl ShardedAdamW {
     pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let replica = &self.replica;
         let (averages, norm) = replica.average(replica.backward(loss)?.0, Portion::Share)?;
-        // Launches that pile up behind a failed collective would block the thread inside CUDA.
-        replica.synchronize()?;
         let mut updated = Vec::new();
         for (at, gradient) in averages.flats.into_iter().enumerate() {
             updated.push(self.update(at, &gradient, &averages.is_used)?);
