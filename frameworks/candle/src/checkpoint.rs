@@ -80,11 +80,12 @@ impl<'a> Writer<'a> {
         let folder = path.parent().ok_or("that is no file's name")?;
         let draft = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
             .tempfile_in(folder)?;
-        // safetensors puts a file of its own in the draft's place, which only its owner can read.
-        let usual = draft.as_file().metadata()?.permissions();
+        // safetensors puts a file of its own in the draft's place, which only its owner can read. That
+        // gets the permissions of the last checkpoint, or else those of any new file.
+        let pattern = path.metadata().or_else(|_| draft.as_file().metadata())?;
         safetensors::serialize_to_file(&self.tensors, Some(self.notes), draft.path())?;
         let written = File::open(&draft)?;
-        written.set_permissions(usual)?;
+        written.set_permissions(pattern.permissions())?;
         written.sync_all()?;
         draft.persist(&path)?;
         Ok(File::open(folder)?.sync_all()?)

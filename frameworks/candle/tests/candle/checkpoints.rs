@@ -1,4 +1,5 @@
-use std::os::unix::fs::MetadataExt;
+use std::fs::Permissions;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use anyhow::Result;
 use candle_core::DType;
@@ -79,6 +80,20 @@ fn a_checkpoint_is_an_ordinary_file_that_candle_loads() {
         assert_close(&other.flat(), &network.flat(), 0.0);
         assert_eq!(parallel.load(&path)?, 2);
         Ok(job.barrier()?)
+    });
+}
+
+#[test]
+fn a_private_checkpoint_stays_private_when_it_is_replaced() {
+    simulate(1, |job| {
+        let (network, folder) = (Network::new(0, DType::F32), tempfile::tempdir()?);
+        let path = folder.path().join("last");
+        let parallel = DataParallel::new(&connect(job)?, &network.0)?;
+        parallel.save(&path, 1)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(0o640))?;
+        parallel.save(&path, 2)?;
+        assert_eq!(path.metadata()?.mode() & 0o777, 0o640);
+        Ok(())
     });
 }
 
