@@ -34,7 +34,7 @@ impl Bucket {
         for (index, parameter) in parameters.iter().enumerate() {
             let (dtype, is_split) = (parameter.var.dtype(), parameter.cut.is_some());
             let len = parameter.var.elem_count();
-            if !dtype.is_float() || len == 0 {
+            if !dtype.is_float() || len == 0 || parameter.tied_to.is_some() {
                 continue;
             }
             let has_room =

@@ -26,6 +26,8 @@ pub(crate) struct Parameter {
     pub name: String,
     pub var: Var,
     pub cut: Option<Cut>,
+    /// An earlier name of the same variable, under which alone it is trained.
+    pub tied_to: Option<String>,
 }
 
 impl Parameter {
@@ -44,26 +46,29 @@ impl Parameters {
 
     /// In the order of their names, since that of a `VarMap` differs between processes.
     pub(crate) fn sorted(&self) -> Vec<Parameter> {
-        let mut all = Vec::from_iter(self.lock().iter().map(|(name, var)| Parameter {
-            name: name.clone(),
-            var: var.clone(),
-            cut: self.cuts.get(name).cloned(),
-        }));
-        all.sort_by(|a, b| a.name.cmp(&b.name));
-        all
+        let (variables, mut first_names) = (self.lock(), HashMap::new());
+        let in_order = BTreeMap::from_iter(&*variables).into_iter();
+        Vec::from_iter(in_order.map(|(name, var)| {
+            let first = *first_names.entry(var.id()).or_insert(name);
+            Parameter {
+                name: name.clone(),
+                var: var.clone(),
+                cut: self.cuts.get(name).cloned(),
+                tied_to: (first != name).then(|| first.clone()),
+            }
+        }))
     }
 }
 
 /// Fails on every rank unless all have the variables of rank 0, on the right device.
 pub(crate) fn check_alike(comm: &Comm, parameters: &[Parameter]) -> Result<()> {
     let describe = |it: &Parameter| {
-        let part = it.cut.as_ref().map(|cut| format!(" ({cut})"));
-        format!(
-            "{:?} {:?}{}",
-            it.var.dtype(),
-            it.var.dims(),
-            part.unwrap_or_default()
-        )
+        let (dtype, dims) = (it.var.dtype(), it.var.dims());
+        match (&it.tied_to, &it.cut) {
+            (Some(first), _) => format!("tied to `{first}`"),
+            (None, Some(cut)) => format!("{dtype:?} {dims:?} ({cut})"),
+            (None, None) => format!("{dtype:?} {dims:?}"),
+        }
     };
     let own = BTreeMap::from_iter(parameters.iter().map(|it| (it.name.clone(), describe(it))));
     let first = gpucomm_mesh::broadcast_value(comm.communicator(), Some(&own), 0)?;

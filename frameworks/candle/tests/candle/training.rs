@@ -259,3 +259,49 @@ fn a_model_that_fills_several_buckets_keeps_its_gradients_apart() {
         Ok(())
     });
 }
+
+/// `first` also goes by the name `tied`, as an embedding does that is the last layer too.
+fn tied_network() -> Network {
+    let network = Network::new(0, DType::F32);
+    let mut variables = network.0.data().lock().unwrap();
+    let first = variables["first"].clone();
+    variables.insert("tied".into(), first);
+    drop(variables);
+    network
+}
+
+#[test]
+fn a_variable_with_two_names_trains_as_one_with_one() {
+    simulate(2, |job| {
+        let comm = connect(job)?;
+        let train = |network: Network| {
+            let mut parallel = DataParallel::new(&comm, &network.0)?;
+            parallel.set_max_norm(f64::INFINITY)?;
+            let gradients = parallel.backward(&network.loss(job.rank(), true)?)?;
+            let gradient = gradients.get(&network.get("first")).unwrap().clone();
+            let mut sharded = ShardedAdamW::new(&comm, &network.0, adamw())?;
+            sharded.backward_step(&network.loss(job.rank(), true)?)?;
+            anyhow::Ok((gradient, parallel.gradient_norm(), network.flat()))
+        };
+        let (tied, plain) = (train(tied_network())?, train(Network::new(0, DType::F32))?);
+        assert_close(&tied.0, &plain.0, 0.0);
+        assert_eq!(tied.1, plain.1);
+        assert_close(&tied.2, &plain.2, 0.0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_variable_that_is_tied_on_some_ranks_only_is_named() {
+    simulate(2, |job| {
+        let network = tied_network();
+        if job.rank() == 1 {
+            network.insert("tied", &random(0, (7, 101)));
+        }
+        assert_error(
+            DataParallel::new(&connect(job)?, &network.0),
+            &["`tied` is F32 [7, 101] on rank 1", "`first` on rank 0"],
+        );
+        Ok(())
+    });
+}
