@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use burn::module::Param;
+use burn::module::{Lora, Module, Param};
 use burn::optim::{AdamConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::tensor::{DType, Tensor};
 use gpucomm_burn::{average_gradients, broadcast_module};
@@ -140,6 +140,30 @@ fn gradients_that_do_not_fit_are_refused_on_every_rank() {
         }
         let words = "on rank 1, the gradient of the parameter `hidden.weight` is [5, 3] f32";
         assert_refused(&comm, average_gradients(&comm, &nets[0], own), words);
+        Ok(())
+    });
+}
+
+#[test]
+fn adapters_on_a_frozen_model_train_as_on_one_rank() {
+    let adapted = |seed| {
+        let net = Net::new(seed).apply_lora(Lora::new(2, 4.0));
+        (values(&net), net)
+    };
+    simulate(2, |job| {
+        let comm = connect(job)?;
+        let mut net = broadcast_module(&comm, adapted(job.rank()).1, 0)?;
+        let (before, mut alone) = adapted(0);
+        let mut optimizers = [(); 2].map(|()| SgdConfig::new().init());
+        for first in (0..6).step_by(2) {
+            let own = gradients(&net, first + job.rank()..first + job.rank() + 1);
+            let mean = average_gradients(&comm, &net, own)?;
+            net = optimizers[0].step(0.05, net, mean);
+            let whole = gradients(&alone, first..first + 2);
+            alone = optimizers[1].step(0.05, alone, whole);
+        }
+        assert_close(&values(&net), &values(&alone));
+        assert_ne!(values(&net), before);
         Ok(())
     });
 }
