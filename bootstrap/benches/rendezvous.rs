@@ -125,7 +125,7 @@ fn recording_cost() -> Result<f64> {
     let mut best = Duration::MAX;
     for _ in 0..RUNS {
         let started = Instant::now();
-        (0..CALLS).try_for_each(|_| channel.begin(black_box(Operation::named("all_reduce"))))?;
+        (0..CALLS).try_for_each(|_| channel.begin(black_box(&Operation::named("all_reduce"))))?;
         best = best.min(started.elapsed());
     }
     Ok(best.as_secs_f64() * 1e9 / f64::from(CALLS))

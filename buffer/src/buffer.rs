@@ -82,8 +82,8 @@ unsafe fn read<'a, T: Element>(
 ) -> Result<Lease<'a>, Error> {
     let home = buffer.stream();
     prepare(home, stream)?;
-    let mut lent = buffer.device_ptr(stream);
-    let (ptr, access) = (lent.0, take_event(&mut lent.1).map(Access::Read));
+    let (ptr, tracking) = buffer.device_ptr(stream);
+    let access = take_event(tracking).map(Access::Read);
     // SAFETY: cudarc's own types report their true extent and are freed in the order of `home`.
     unsafe { Lease::tracked(ptr, access, buffer.len(), T::TYPE, Some(home), stream) }
 }
@@ -103,15 +103,15 @@ unsafe fn write<'a, T: Element>(
     // allocation, which the exclusive borrow below does not cover.
     let home: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
     prepare(home, stream)?;
-    let mut lent = buffer.device_ptr_mut(stream);
-    let (ptr, access) = (lent.0, take_event(&mut lent.1).map(Access::Write));
+    let (ptr, tracking) = buffer.device_ptr_mut(stream);
+    let access = take_event(tracking).map(Access::Write);
     // Each writer waits for the write event before it replaces it, and a created home stream keeps
     // tracking on. Then that event is enough, and the home stream can compute meanwhile.
     let event_suffices = is_whole
+        && access.is_some()
         && is_created(home.cu_stream())
         && Arc::ptr_eq(home.context(), stream.context())
-        && home.context().is_managing_stream_synchronization()
-        && access.is_some();
+        && home.context().is_managing_stream_synchronization();
     let home = (!event_suffices).then_some(home);
     // SAFETY: cudarc's own types report their true extent, and the free waits either for `home`
     // or for the event.

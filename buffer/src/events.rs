@@ -41,11 +41,8 @@ impl Events {
     ///
     /// The slice outlives the result, or is given to [`keep`](Self::keep).
     pub unsafe fn of<T>(slice: &mut CudaSlice<T>, home: &CudaStream) -> Option<Self> {
-        let read = take_event(&mut slice.device_ptr(home).1)?;
-        Some(Self::new(
-            read,
-            take_event(&mut slice.device_ptr_mut(home).1)?,
-        ))
+        let read = take_event(slice.device_ptr(home).1)?;
+        Some(Self::new(read, take_event(slice.device_ptr_mut(home).1)?))
     }
 
     pub fn keep<T: 'static>(&self, alias: Alias<T>) {

@@ -1,5 +1,6 @@
 //! The use of a buffer by one operation on one stream.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
@@ -87,11 +88,11 @@ impl Claim {
     }
 }
 
-/// Takes the event that `tracking` would record when dropped.
+/// Takes the event that the `tracking` of a slice or a view would record when dropped.
 #[inline(always)]
-pub(crate) fn take_event(tracking: &mut SyncOnDrop<'_>) -> Option<Event> {
-    match tracking {
-        SyncOnDrop::Record(target) => target.take().map(|(event, _)| Event(event.cu_event())),
+pub(crate) fn take_event(tracking: SyncOnDrop<'_>) -> Option<Event> {
+    match *ManuallyDrop::new(tracking) {
+        SyncOnDrop::Record(target) => target.map(|(event, _)| Event(event.cu_event())),
         SyncOnDrop::Sync(_) => None,
     }
 }

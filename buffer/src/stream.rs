@@ -56,10 +56,15 @@ impl StreamId {
 pub fn thread_key() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static KEY: Cell<usize> = const { Cell::new(0) });
-    if KEY.get() == 0 {
+    #[cold]
+    fn first_use() -> usize {
         KEY.set(THREADS.fetch_add(1, Relaxed) + 1);
+        KEY.get()
     }
-    KEY.get()
+    match KEY.get() {
+        0 => first_use(),
+        key => key,
+    }
 }
 
 /// A stream that stands for `stream` on every thread.
@@ -77,7 +82,11 @@ pub fn on_any_thread(stream: CUstream) -> CUstream {
 /// Makes `context` current on this thread.
 #[inline]
 pub fn bind(context: &CudaContext) -> Result<(), DriverError> {
-    if result::ctx::get_current()? == Some(context.cu_ctx()) {
+    // Every call asks this and `is_captured`, and cudarc's wrappers of the two are not inlined.
+    let mut current = std::ptr::null_mut();
+    // SAFETY: `current` is writable.
+    unsafe { sys::cuCtxGetCurrent(&mut current) }.result()?;
+    if current == context.cu_ctx() {
         return Ok(());
     }
     // SAFETY: the context is borrowed.
@@ -107,9 +116,11 @@ pub unsafe fn order(
 /// `stream` is a live stream of the current context.
 #[inline]
 pub unsafe fn is_captured(stream: CUstream) -> Result<bool, DriverError> {
-    // SAFETY: the caller vouches for the stream.
-    let status = unsafe { result::stream::is_capturing(stream) }?;
-    Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    const NONE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = NONE;
+    // SAFETY: the caller vouches for the stream, and `status` is writable.
+    unsafe { sys::cuStreamIsCapturing(stream, &mut status) }.result()?;
+    Ok(status != NONE)
 }
 
 /// Fails if `stream` is being captured.

@@ -14,6 +14,7 @@ use gpucomm_buffer::{Buffer, BufferMut};
 
 use crate::backend::{Handle, Key, Leases, Party, Site};
 use crate::error::Result;
+use crate::submission::Involved;
 
 /// Nothing is done with an argument until the launch, so that a refusal changes nothing.
 #[derive(Default)]
@@ -24,16 +25,18 @@ pub(crate) struct Arguments<'a> {
     misfit: Option<(usize, usize)>,
     loans: Vec<Loan<'a>>,
     /// All that the launch is work of, once each and in the order of their locks.
-    pub parties: Vec<(Key, &'a dyn Party)>,
+    pub parties: Vec<Involved<'a>>,
+    pub leases: Leases<'a>,
 }
 
 struct Loan<'a> {
-    lender: Option<Lender<'a>>,
+    lender: Lender<'a>,
     /// The argument that is to be the memory's address, if any is.
     place: Option<usize>,
     address: CUdeviceptr,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) enum Lender<'a> {
     Read(&'a dyn Read),
     /// A `&'a mut`, which would make a launch invariant in `'a`.
@@ -94,7 +97,7 @@ impl<'a> Arguments<'a> {
     #[inline(always)]
     pub fn borrow(&mut self, lender: Lender<'a>, place: Option<usize>) {
         self.loans.push(Loan {
-            lender: Some(lender),
+            lender,
             place,
             address: 0,
         });
@@ -102,19 +105,24 @@ impl<'a> Arguments<'a> {
 
     /// Of parties with one key, the last stands for all.
     #[inline(always)]
-    pub fn involve(&mut self, key: Key, party: &'a dyn Party) {
-        match self.parties.last_mut() {
-            None => self.parties.push((key, party)),
-            Some(last) if last.0 == key => last.1 = party,
-            Some(_) => self.involve_another(key, party),
+    pub fn involve(&mut self, key: Key, party: &'a dyn Party, is_collective: bool) {
+        let new = || Involved {
+            key,
+            party,
+            is_collective,
+        };
+        match &mut *self.parties {
+            [] => self.parties.push(new()),
+            [only] if only.key == key => (only.party, only.is_collective) = (party, is_collective),
+            _ => self.involve_another(new()),
         }
     }
 
     #[cold]
-    fn involve_another(&mut self, key: Key, party: &'a dyn Party) {
-        match self.parties.binary_search_by_key(&key, |known| known.0) {
-            Ok(at) => self.parties[at].1 = party,
-            Err(at) => self.parties.insert(at, (key, party)),
+    fn involve_another(&mut self, new: Involved<'a>) {
+        match self.parties.binary_search_by_key(&new.key, |it| it.key) {
+            Ok(at) => self.parties[at] = new,
+            Err(at) => self.parties.insert(at, new),
         }
     }
 
@@ -135,18 +143,22 @@ impl<'a> Arguments<'a> {
         format!("{problem}; give it arguments of {wanted:?} bytes")
     }
 
-    /// Leases all memory, and fills in its addresses. Nothing may be added afterwards.
+    /// Leases all memory, and fills in its addresses.
+    ///
+    /// # Safety
+    ///
+    /// It is called once, and nothing is added afterwards.
     #[inline(always)]
-    pub fn lend(&mut self, site: &Site<'a>, leases: &mut Leases<'a>) -> Result<()> {
+    pub unsafe fn lend(&mut self, site: &Site<'a>) -> Result<()> {
+        let leases = &mut self.leases;
         for loan in &mut self.loans {
-            match loan.lender.take() {
-                Some(Lender::Read(buffer)) => loan.address = buffer.lend(site, leases)?,
-                Some(Lender::Write(mut buffer)) => {
-                    // SAFETY: it was borrowed exclusively for `'a`, and is taken only once.
+            match loan.lender {
+                Lender::Read(buffer) => loan.address = buffer.lend(site, leases)?,
+                Lender::Write(mut buffer) => {
+                    // SAFETY: it was borrowed exclusively for `'a`, and this is its only use.
                     loan.address = unsafe { buffer.as_mut() }.lend(site, leases)?;
                 }
-                Some(Lender::Handle(handle)) => handle.lend(site, leases)?,
-                None => {}
+                Lender::Handle(handle) => handle.lend(site, leases)?,
             }
             if let Some(place) = loan.place {
                 self.pointers[place] = ptr::from_mut(&mut loan.address).cast();
@@ -180,6 +192,7 @@ impl Recycled<'_> {
 impl Drop for Recycled<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        self.leases.end();
         self.pointers.clear();
         self.loans.clear();
         self.parties.clear();

@@ -7,10 +7,10 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream};
 use gpucomm_bootstrap::backend::{Channel, ForeignGraph, Operation};
 use gpucomm_buffer::Lease;
-use smallvec::SmallVec;
 
 pub use crate::error::{Error, Result};
 pub use crate::image::Image;
+pub use crate::submission::Submission;
 
 /// What device code is loaded with.
 pub trait Host: 'static {
@@ -59,13 +59,13 @@ pub trait Party {
     /// Has the graph keep it.
     fn enter_graph(&self, site: &Site<'_>, graph: &ForeignGraph) -> Result<()>;
 
-    /// Runs `launch` as its work, and as its next collective if it `is_collective`. Fails unless it
-    /// takes work on that stream.
+    /// Lets `launch` proceed as its work, and as its next collective if it `is_collective`. Fails
+    /// unless it takes work on that stream.
     fn submit(
         &self,
         site: &Site<'_>,
         is_collective: bool,
-        launch: &mut dyn FnMut() -> Result<()>,
+        launch: &mut Submission<'_, '_>,
     ) -> Result<()>;
 }
 
@@ -104,7 +104,7 @@ pub struct Site<'a> {
 
 /// The leases of one launch. They count only once they are confirmed.
 #[derive(Debug, Default)]
-pub struct Leases<'a>(SmallVec<[Lease<'a>; 4]>);
+pub struct Leases<'a>(Vec<Lease<'a>>);
 
 impl<'a> Leases<'a> {
     /// Keeps `lease` if its end has anything to do, and returns its address.
@@ -120,5 +120,10 @@ impl<'a> Leases<'a> {
     #[inline(always)]
     pub(crate) fn confirm(&mut self) {
         self.0.iter_mut().for_each(Lease::confirm);
+    }
+
+    #[inline(always)]
+    pub(crate) fn end(&mut self) {
+        while self.0.pop().is_some() {}
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUdevice_attribute, CUfunction, CUresult};
-use cudarc::driver::{CudaContext, DriverError, result};
+use cudarc::driver::{CudaContext, DriverError, LaunchConfig, result};
 use gpucomm_bootstrap::backend::{Operation, gpu_sharers};
 use parking_lot::Mutex;
 
@@ -39,25 +39,27 @@ struct Shape {
     threads: u32,
     shared_bytes: u32,
     cluster: Option<[u32; 3]>,
+    /// The ranks that use the GPU. They matter only under MPS, which takes fewer than 128.
+    sharers: u32,
 }
 
 impl Shape {
-    const KEY_BITS: u32 = 36;
+    const KEY_BITS: u32 = 42;
 
     /// No kernel can have a shape for which a part of this saturates, and none has the key 0.
     #[inline(always)]
     fn key(self) -> u64 {
         let cluster = self.cluster.map_or(0, |it| 1 + volume(it).min(30));
         let (threads, bytes) = (self.threads.min(0x7ff), self.shared_bytes.min(0x7_ffff));
-        1 << 35 | u64::from(cluster) << 30 | u64::from(bytes) << 11 | u64::from(threads)
+        let others = u64::from(self.sharers.min(0x7f)) << 35 | u64::from(cluster) << 30;
+        others | u64::from(bytes) << 11 | u64::from(threads)
     }
 }
 
 /// Its methods require that its module is loaded, and its context current.
 #[derive(Debug)]
 pub(crate) struct Function {
-    pub name: &'static str,
-    /// What the ranks compare when they launch it together.
+    /// Its name, as the ranks compare it when they launch it together.
     pub operation: Operation,
     pub handle: CUfunction,
     /// The size of each parameter, if the driver tells.
@@ -93,10 +95,8 @@ impl Function {
             found => found?,
         };
         let cooperative = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
-        let name = intern(name);
         let mut function = Self {
-            name,
-            operation: Operation::named(name),
+            operation: Operation::named(intern(name)),
             handle,
             parameters: parameters(handle)?,
             context: image.context.clone(),
@@ -111,7 +111,7 @@ impl Function {
         Ok(function)
     }
 
-    /// Lets the kernel have this shape. Returns how many such blocks fit on the GPU.
+    /// Lets the kernel have this shape. Returns how many such blocks fit in this rank's part of the GPU.
     #[inline(always)]
     pub fn prepare(
         &self,
@@ -122,16 +122,15 @@ impl Function {
         let shape = Shape {
             threads,
             shared_bytes,
-            cluster: cluster.or(self.cluster),
+            cluster,
+            sharers: gpu_sharers(&self.context),
         };
         let ready = self.ready.load(Ordering::Acquire);
-        if ready % (1 << Shape::KEY_BITS) == shape.key() {
-            return Ok((ready >> Shape::KEY_BITS) as u32);
+        match ready % (1 << Shape::KEY_BITS) == shape.key() {
+            true => Ok((ready >> Shape::KEY_BITS) as u32),
+            // Passing `shape` itself would keep it in memory, where the key of a constant is not one.
+            false => self.prepare_anew(Shape { threads, ..shape }),
         }
-        let blocks = self.prepare_anew(shape)?;
-        let ready = u64::from(blocks) << Shape::KEY_BITS | shape.key();
-        self.ready.store(ready, Ordering::Release);
-        Ok(blocks)
     }
 
     #[cold]
@@ -144,23 +143,17 @@ impl Function {
             )));
         }
         self.allow_shared_memory(shape.shared_bytes)?;
-        match shape.cluster {
-            None => Ok(self.resident_blocks(shape)?),
-            Some(cluster) => self.resident_in_clusters(shape, cluster),
+        let (mut blocks, unit) = match shape.cluster.or(self.cluster) {
+            None => (self.resident_blocks(shape)?, 1),
+            Some(cluster) => (self.resident_in_clusters(shape, cluster)?, volume(cluster)),
+        };
+        // Under MPS the ranks' shares overlap, and one rank's blocks may wait for those of all others.
+        if self.may_have_mps {
+            blocks = blocks.min((blocks / (shape.sharers * unit)).max(1) * unit);
         }
-    }
-
-    /// This rank's part of `blocks`. Under MPS the ranks' shares overlap, and one rank's blocks may wait
-    /// for those of all others.
-    #[inline]
-    pub fn own_part(&self, blocks: u32, cluster: Option<[u32; 3]>) -> u32 {
-        match gpu_sharers(&self.context) {
-            sharers @ 2.. if self.may_have_mps => {
-                let unit = cluster.or(self.cluster).map_or(1, volume);
-                blocks.min((blocks / (sharers * unit)).max(1) * unit)
-            }
-            _ => blocks,
-        }
+        let ready = u64::from(blocks) << Shape::KEY_BITS | shape.key();
+        self.ready.store(ready, Ordering::Release);
+        Ok(blocks)
     }
 
     fn allow_shared_memory(&self, bytes: u32) -> Result<()> {
@@ -221,15 +214,15 @@ impl Function {
 
     /// Refuses a launch that could not run, or not all at once where it must.
     #[inline(always)]
-    pub fn check(&self, config: &Config, mode: &Mode) -> Result<()> {
-        let (grid, threads) = (config.grid, volume(config.block));
-        let most = self.prepare(threads, config.shared_bytes, mode.cluster)?;
-        let blocks = volume(grid);
-        if blocks == 0 || mode.is_cooperative && blocks > self.own_part(most, mode.cluster) {
-            return Err(self.too_many(blocks, threads, self.own_part(most, mode.cluster)));
+    pub fn check(&self, config: LaunchConfig, mode: Mode) -> Result<()> {
+        let (grid, block): ([u32; 3], [u32; 3]) = (config.grid_dim.into(), config.block_dim.into());
+        let (blocks, threads) = (volume(grid), volume(block));
+        let most = self.prepare(threads, config.shared_mem_bytes, mode.cluster)?;
+        if blocks == 0 || mode.is_cooperative && blocks > most {
+            return Err(self.too_many(blocks, threads, most));
         }
-        if config.block[2] > MOST_BLOCK_DEPTH || (0..3).any(|axis| grid[axis] > MOST_GRID[axis]) {
-            return Err(self.too_long(config));
+        if block[2] > MOST_BLOCK_DEPTH || (0..3).any(|axis| grid[axis] > MOST_GRID[axis]) {
+            return Err(self.too_long(grid, block));
         }
         (mode.cluster.or(self.cluster)).map_or(Ok(()), |cluster| self.check_cluster(grid, cluster))
     }
@@ -243,7 +236,7 @@ impl Function {
     }
 
     #[cold]
-    fn too_long(&self, Config { grid, block, .. }: &Config) -> Box<Error> {
+    fn too_long(&self, grid: [u32; 3], block: [u32; 3]) -> Box<Error> {
         self.refusal(format!(
             "a grid of {grid:?} blocks of {block:?} threads is too long on one axis; a grid has at \
              most {MOST_GRID:?} blocks, and a block is at most {MOST_BLOCK_DEPTH} threads deep"
@@ -283,8 +276,12 @@ impl Function {
             // SAFETY: the caller vouches for the stream and the arguments.
             return unsafe { launch(self.handle, grid, block, bytes, config.stream, arguments) };
         };
-        let mut attributes =
-            &FLAGS[usize::from(!is_cooperative)..=usize::from(mode.is_programmatic)];
+        let mut attributes = match (is_cooperative, mode.is_programmatic) {
+            (false, false) => &[],
+            (true, false) => &FLAGS[..1],
+            (false, true) => &FLAGS[1..],
+            (true, true) => &FLAGS[..],
+        };
         let with_cluster;
         if let Some(blocks) = mode.cluster {
             let mut all = [Attribute::cluster(blocks); 3];
@@ -300,7 +297,7 @@ impl Function {
 
     #[cold]
     pub fn refusal(&self, problem: String) -> Box<Error> {
-        Error::Launch(self.name, problem).into()
+        Error::Launch(self.operation.name, problem).into()
     }
 
     fn attribute(&self, attribute: c_int) -> Result<u32, DriverError> {

@@ -10,10 +10,10 @@ use gpucomm_bootstrap::backend::{ForeignGraph, Operation};
 use gpucomm_buffer::{Buffer, BufferMut};
 
 use crate::arguments::{Arguments, Lender, Recycled};
-use crate::backend::{Handle, Host, Key, Leases, OWNER, Party, Site};
+use crate::backend::{Handle, Host, OWNER, Party, Site, Submission};
 use crate::driver::Config;
 use crate::error::{Error, Result};
-use crate::function::{Function, Mode};
+use crate::function::Mode;
 use crate::module::{Kernel, Loaded};
 
 /// The arguments and the attributes of one launch. The launch itself reports what is wrong with them.
@@ -35,7 +35,7 @@ impl<H: Host> Kernel<H> {
     pub fn launch_builder<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Launch<'a, H> {
         let mut arguments = Recycled::new();
         if let Some(owner) = &self.module.owner {
-            arguments.involve(OWNER, owner.party());
+            arguments.involve(OWNER, owner.party(), false);
         }
         Launch {
             kernel: self,
@@ -91,7 +91,7 @@ impl<'a, H: Host> Launch<'a, H> {
     #[inline(always)]
     pub fn handle(mut self, handle: &'a impl Handle) -> Self {
         let (party, bytes) = (handle.party(), handle.bytes());
-        self.arguments.involve(party.key(), party);
+        self.arguments.involve(party.key(), party, false);
         self.with_loan(Lender::Handle(handle))
             .with_bytes(bytes.as_ptr(), bytes.len())
     }
@@ -150,7 +150,7 @@ impl<'a, H: Host> Launch<'a, H> {
     #[inline(always)]
     pub unsafe fn launch(self, config: LaunchConfig) -> Result<(), H::Error> {
         // SAFETY: the caller's promises are the same.
-        Ok(unsafe { self.submit(None, config) }?)
+        Ok(unsafe { self.submit(config) }?)
     }
 
     /// Launches a kernel that waits for the other members of `team`, which is one of NVSHMEM's teams
@@ -174,9 +174,9 @@ impl<'a, H: Host> Launch<'a, H> {
         config: LaunchConfig,
     ) -> Result<(), H::Error> {
         let mut launch: Launch<'_, H> = self.cooperative();
-        launch.arguments.involve(team.key(), team);
+        launch.arguments.involve(team.key(), team, true);
         // SAFETY: the caller's promises are the same.
-        Ok(unsafe { launch.submit(Some(team.key()), config) }?)
+        Ok(unsafe { launch.submit(config) }?)
     }
 
     #[inline(always)]
@@ -203,86 +203,71 @@ impl<'a, H: Host> Launch<'a, H> {
     ///
     /// As for [`Launch::launch`].
     #[inline(always)]
-    unsafe fn submit(mut self, team: Option<Key>, config: LaunchConfig) -> Result<()> {
+    unsafe fn submit(mut self, config: LaunchConfig) -> Result<()> {
         let (module, function) = (&self.kernel.module, &*self.kernel.function);
-        let mut config = Config::new(config, self.stream.cu_stream());
-        let (arguments, how) = (
-            &mut *self.arguments,
-            (&mut config, &self.mode, self.operation),
-        );
-        // SAFETY: the caller's promises are the same.
-        unsafe { submit(module, function, self.stream, arguments, team, how) }
+        let (stream, arguments) = (self.stream, &mut *self.arguments);
+        let (ours, theirs) = (&module.image.context, stream.context());
+        if ours.cu_ctx() != theirs.cu_ctx() {
+            return Err(Error::WrongDevice(theirs.ordinal(), ours.ordinal()).into());
+        }
+        let parameters = function.parameters.as_deref();
+        if let Some(problem) = parameters.and_then(|it| arguments.mismatch(it)) {
+            return Err(function.refusal(problem));
+        }
+        module.bind()?;
+        function.check(config, self.mode)?;
+
+        let mut site = Site {
+            kernel: function.operation.name,
+            operation: self.operation,
+            image: &module.image,
+            stream,
+            // SAFETY: the stream is borrowed, and none of the program's code runs from here on.
+            graph: unsafe { ForeignGraph::of(stream.cu_stream()) }?,
+            allows_slices: false,
+        };
+        // SAFETY: the launch is consumed.
+        unsafe {
+            match site.graph.is_none() && arguments.parties.len() <= 1 {
+                true => arguments.lend(&site),
+                false => admit(module, arguments, &mut site),
+            }
+        }?;
+        // The leases and the parties keep what the arguments point to, and the module is unloaded only
+        // after the GPU has drained.
+        let mut submission = Submission {
+            function,
+            config: Config::new(config, stream.cu_stream()),
+            mode: self.mode,
+            pointers: &mut arguments.pointers,
+            leases: &mut arguments.leases,
+            parties: &arguments.parties,
+        };
+        submission.proceed(&site)
     }
 }
 
-/// `team` is the party whose collective it is.
+/// Lends the arguments of a launch that has several parties, or is being captured.
 ///
 /// # Safety
 ///
-/// As for [`Launch::launch`].
-#[inline]
-unsafe fn submit<'a>(
-    module: &'a Arc<Loaded>,
-    function: &Function,
-    stream: &'a Arc<CudaStream>,
+/// As for [`Arguments::lend`].
+#[cold]
+unsafe fn admit<'a>(
+    module: &Arc<Loaded>,
     arguments: &mut Arguments<'a>,
-    team: Option<Key>,
-    (config, mode, operation): (&mut Config, &Mode, &'a Operation),
+    site: &mut Site<'a>,
 ) -> Result<()> {
-    let (ours, theirs) = (&module.image.context, stream.context());
-    if ours.cu_ctx() != theirs.cu_ctx() {
-        return Err(Error::WrongDevice(theirs.ordinal(), ours.ordinal()).into());
-    }
-    if let Some(problem) = (function.parameters.as_deref()).and_then(|it| arguments.mismatch(it)) {
-        return Err(function.refusal(problem));
-    }
-    module.bind()?;
-    function.check(config, mode)?;
-
-    // SAFETY: the stream is borrowed, and none of the program's code runs from here on.
-    let graph = unsafe { ForeignGraph::of(stream.cu_stream()) }?;
-    let site = Site {
-        kernel: function.name,
-        operation,
-        image: &module.image,
-        stream,
-        allows_slices: graph.is_some() && arguments.parties.iter().any(|it| it.1.allows_slices()),
-        graph,
-    };
+    site.allows_slices = arguments.parties.iter().any(|it| it.party.allows_slices());
     // One that refused only once another had begun its collective would fail that one.
-    if arguments.parties.len() > 1 {
-        (arguments.parties.iter()).try_for_each(|(_, party)| party.check(&site))?;
-    }
-    let mut leases = Leases::default();
-    arguments.lend(&site, &mut leases)?;
-    let (parties, pointers) = (&arguments.parties, &mut arguments.pointers);
+    (arguments.parties.iter()).try_for_each(|it| it.party.check(site))?;
+    // SAFETY: the caller's promise is the same.
+    unsafe { arguments.lend(site) }?;
     if let Some(graph) = &site.graph {
-        (parties.iter()).try_for_each(|(_, party)| party.enter_graph(&site, graph))?;
+        (arguments.parties.iter()).try_for_each(|it| it.party.enter_graph(site, graph))?;
         graph.keep(module.clone())?;
     }
-    submit_to_all(parties, &site, team, &mut || {
-        leases.confirm();
-        // SAFETY: the caller vouches for the kernel and its arguments. The leases and the parties keep
-        // what those point to, and the module is unloaded only after the GPU has drained.
-        Ok(unsafe { function.launch(config, mode, pointers) }?)
-    })
-}
-
-/// Runs `launch` inside the submission of each party.
-#[inline]
-fn submit_to_all(
-    parties: &[(Key, &dyn Party)],
-    site: &Site<'_>,
-    team: Option<Key>,
-    launch: &mut dyn FnMut() -> Result<()>,
-) -> Result<()> {
-    match parties {
-        [] => launch(),
-        [(key, only)] => only.submit(site, team == Some(*key), launch),
-        [(key, first), rest @ ..] => first.submit(site, team == Some(*key), &mut || {
-            submit_to_all(rest, site, team, launch)
-        }),
-    }
+    Ok(())
 }
 
 impl<H> fmt::Debug for Launch<'_, H> {

@@ -16,6 +16,7 @@ mod image;
 mod launch;
 mod module;
 mod names;
+mod submission;
 
 pub use backend::Handle;
 pub use code::DeviceCode;

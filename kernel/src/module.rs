@@ -117,8 +117,7 @@ impl<H: Host> Kernel<H> {
 
     fn most(&self, threads: u32, shared_bytes: u32, cluster: Option<[u32; 3]>) -> Result<u32> {
         self.module.bind()?;
-        let blocks = self.function.prepare(threads, shared_bytes, cluster)?;
-        Ok(self.function.own_part(blocks, cluster))
+        self.function.prepare(threads, shared_bytes, cluster)
     }
 
     /// Launches a row of `blocks`, for a caller that has checked and tracked all by itself.
@@ -230,6 +229,8 @@ impl<H> fmt::Debug for Module<H> {
 
 impl<H> fmt::Debug for Kernel<H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Kernel").field(&self.function.name).finish()
+        f.debug_tuple("Kernel")
+            .field(&self.function.operation.name)
+            .finish()
     }
 }

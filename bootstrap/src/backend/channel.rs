@@ -287,12 +287,12 @@ impl Channel {
     /// Records a collective that is about to be issued, and has it compared. It never blocks, so the
     /// launch must [wait for the agreement](super::GpuChannel::hold_until_agreed).
     #[inline(always)]
-    pub fn begin(&self, operation: Operation) -> Result<()> {
+    pub fn begin(&self, operation: &Operation) -> Result<()> {
         self.record(
             #[inline(always)]
             |state, locked| {
-                locked.counts.collective(operation)?;
-                Ok(state.compares && state.compare_collective(locked, &operation))
+                locked.counts.collective(*operation)?;
+                Ok(state.compares && state.compare_collective(locked, operation))
             },
         )
     }

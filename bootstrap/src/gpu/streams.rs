@@ -126,14 +126,18 @@ impl TrackedStream {
         is_per_thread(self.raw)
     }
 
-    /// The owner of the open work that this thread launched last.
+    /// The owner of the open work that was launched last.
     #[inline(always)]
     pub(super) fn last(&self) -> Owner {
-        let is_ours = self.last_thread.load(Relaxed) == thread_key();
-        if is_ours {
-            self.last.load(SeqCst)
-        } else {
-            NOBODY
+        self.last.load(SeqCst)
+    }
+
+    /// The same, if this thread launched it.
+    #[inline(always)]
+    pub(super) fn last_here(&self) -> Owner {
+        match self.last_thread.load(Relaxed) == thread_key() {
+            true => self.last(),
+            false => NOBODY,
         }
     }
 

@@ -133,18 +133,19 @@ impl GpuUser {
     /// Notes that `team` is about to launch on `stream`. Work that waits for no peer names no team.
     #[inline(always)]
     pub fn before_launch(&self, stream: &TrackedStream, team: Option<u32>) {
-        self.note(stream, team, true);
+        self.note(stream, stream.last_here(), team, true);
     }
 
-    /// Notes it again, since another thread may have marked the stream meanwhile.
+    /// Notes it again, since another thread may have marked the stream meanwhile. The caller has kept
+    /// this user's other launches out.
     #[inline(always)]
     pub fn after_launch(&self, stream: &TrackedStream, team: Option<u32>) {
-        self.note(stream, team, false);
+        self.note(stream, stream.last(), team, false);
     }
 
     #[inline(always)]
-    fn note(&self, stream: &TrackedStream, team: Option<u32>, is_before: bool) {
-        let (last, owner) = (stream.last(), self.id | Owner::from(team.unwrap_or(0)));
+    fn note(&self, stream: &TrackedStream, last: Owner, team: Option<u32>, is_before: bool) {
+        let owner = self.id | Owner::from(team.unwrap_or(0));
         if last != owner && (team.is_some() || !is_of(last, self.id)) {
             stream.open(owner, is_before);
         }

@@ -143,7 +143,7 @@ fn a_detached_channel_has_deadlines_but_no_exchange() {
         channel.exchange("split", &()),
         Err(Error::Detached { .. })
     ));
-    channel.begin(ALL_REDUCE).unwrap();
+    channel.begin(&ALL_REDUCE).unwrap();
     assert_contains(wait_forever(&channel), "#1 all_reduce(1024 f32, sum)");
     assert!(matches!(channel.check(), Err(Error::Timeout { .. })));
 }
@@ -157,7 +157,7 @@ fn jobs_and_channels_leak_no_thread_or_descriptor() {
         for _ in 0..100 {
             let job = Job::from_env().unwrap();
             let channel = job.open_channel("test").unwrap();
-            channel.begin(ALL_REDUCE).unwrap();
+            channel.begin(&ALL_REDUCE).unwrap();
         }
         // The kernel lists a joined thread for a moment longer.
         let started = std::time::Instant::now();

@@ -32,7 +32,7 @@ fn a_timeout_tells_all_who_is_behind_and_what_each_did_last() {
         on_ranks(3, |job| {
             let channel = job.open_channel("test").unwrap();
             for _ in 0..if job.rank() == slow { 411 } else { 412 } {
-                channel.begin(ALL_REDUCE).unwrap();
+                channel.begin(&ALL_REDUCE).unwrap();
             }
             let error = time_out(&job, &channel, 1);
             assert!(
@@ -54,7 +54,7 @@ fn a_timeout_finds_a_mismatch_that_was_not_checked() {
     on_ranks(3, |job| {
         let channel = job.open_channel("test").unwrap();
         channel
-            .begin(Operation {
+            .begin(&Operation {
                 count: 1024 - job.rank() / 2,
                 ..ALL_REDUCE
             })
@@ -102,7 +102,7 @@ fn a_timeout_says_when_the_rank_behind_waits_elsewhere() {
 fn a_timeout_blames_nobody_when_all_are_level() {
     on_ranks(2, |job| {
         let channel = job.open_channel("test").unwrap();
-        channel.begin(ALL_REDUCE).unwrap();
+        channel.begin(&ALL_REDUCE).unwrap();
         assert_eq!(time_out(&job, &channel, 0).culprit(), None);
     });
 }
@@ -112,7 +112,7 @@ fn a_stall_is_found_while_no_rank_is_in_a_wait_of_ours() {
     on_ranks_with(2, impatient, |job| {
         let channel = job.open_channel("test").unwrap();
         if job.rank() == 0 {
-            channel.begin(ALL_REDUCE).unwrap();
+            channel.begin(&ALL_REDUCE).unwrap();
         }
         let started = Instant::now();
         while channel.is_healthy() && started.elapsed() < PATIENT {
@@ -126,15 +126,15 @@ fn a_stall_is_found_while_no_rank_is_in_a_wait_of_ours() {
 fn neither_lagging_nor_resting_together_is_a_stall() {
     on_ranks_with(2, impatient, |job| {
         let [lagging, resting] = [(); 2].map(|()| job.open_channel("test").unwrap());
-        resting.begin(ALL_REDUCE).unwrap();
+        resting.begin(&ALL_REDUCE).unwrap();
         (0..30)
             .filter(|_| job.rank() == 0)
-            .for_each(|_| lagging.begin(ALL_REDUCE).unwrap());
+            .for_each(|_| lagging.begin(&ALL_REDUCE).unwrap());
         for _ in 0..30 {
             thread::sleep(Duration::from_millis(100));
             job.barrier().unwrap();
             if job.rank() == 1 {
-                lagging.begin(ALL_REDUCE).unwrap();
+                lagging.begin(&ALL_REDUCE).unwrap();
             }
         }
         lagging.check().and(resting.check()).unwrap();
@@ -148,7 +148,7 @@ fn survivors_go_on_without_a_stalled_rank_which_is_then_told_so() {
         on_ranks(3, |job| {
             let channel = job.open_channel("test").unwrap();
             if job.rank() != slow {
-                channel.begin(ALL_REDUCE).unwrap();
+                channel.begin(&ALL_REDUCE).unwrap();
             }
             assert_eq!(time_out(&job, &channel, 1).culprit(), Some(slow));
             if job.rank() == slow {
@@ -170,7 +170,7 @@ fn a_call_that_cannot_be_interrupted_ends_the_process_with_the_report() {
         let channel = job.open_channel("test").unwrap();
         drop(channel.uninterruptible("an_earlier_call"));
         if job.rank() == 0 {
-            channel.begin(ALL_REDUCE).unwrap();
+            channel.begin(&ALL_REDUCE).unwrap();
             let _guard = channel.uninterruptible("nvshmem_barrier");
             thread::sleep(PATIENT);
         } else {
@@ -190,7 +190,7 @@ fn a_stuck_launch_ends_the_process_but_many_short_ones_do_not() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let channel = job.open_channel("test").unwrap();
-        channel.begin(ALL_REDUCE).unwrap();
+        channel.begin(&ALL_REDUCE).unwrap();
         channel.fail("a test");
         for _ in 0..60 {
             let _launching = channel.launching();

@@ -98,7 +98,7 @@ fn a_rank_that_calls_exit_is_named() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let [unmatched, in_flight] = [(); 2].map(|()| job.open_channel("test").unwrap());
-        in_flight.begin(ALL_REDUCE).unwrap();
+        in_flight.begin(&ALL_REDUCE).unwrap();
         if job.rank() == culprit() {
             process::exit(0);
         }
@@ -118,7 +118,7 @@ fn a_job_that_is_never_dropped_reports_no_failure() {
     let program = Program::new(|| {
         let job = Job::from_env().unwrap();
         let channel = job.open_channel("test").unwrap();
-        channel.begin(ALL_REDUCE).unwrap();
+        channel.begin(&ALL_REDUCE).unwrap();
         thread::sleep(Duration::from_millis(750) * job.rank() as u32);
         job.check().unwrap();
         mem::forget((job, channel));
@@ -161,7 +161,7 @@ fn in_a_forked_child_calls_fail_and_drop_does_nothing() {
         if unsafe { libc::fork() } == 0 {
             let results = [
                 job.barrier(),
-                channel.begin(ALL_REDUCE),
+                channel.begin(&ALL_REDUCE),
                 Job::from_env().map(drop),
                 job.device().map(drop),
             ];

@@ -21,7 +21,7 @@ fn ranks_may_finish_in_any_order_while_the_rest_work_on() {
         }
         on_ranks(6, |job| {
             let world = job.open_channel("test").unwrap();
-            world.begin(ALL_REDUCE).unwrap();
+            world.begin(&ALL_REDUCE).unwrap();
             let turn = order.iter().position(|&rank| rank == job.rank()).unwrap();
             for gone in 0..=turn {
                 let rest = world.split(&order[gone..]).unwrap().unwrap();
@@ -51,13 +51,13 @@ fn a_slow_rank_may_issue_what_a_departed_one_has_matched_and_no_more() {
             } else {
                 Direction::Receive
             };
-            channel.begin(ALL_REDUCE).unwrap();
+            channel.begin(&ALL_REDUCE).unwrap();
             channel
                 .begin_transfer(ALL_REDUCE, 1 - job.rank(), direction)
                 .unwrap();
             if job.rank() != early {
                 let error = channel
-                    .begin(ALL_REDUCE)
+                    .begin(&ALL_REDUCE)
                     .map_or_else(|error| error, |()| wait_forever(&channel));
                 assert_blames::<()>(Err(error), early, "test operation 2 (all_reduce)");
             }
@@ -75,7 +75,7 @@ fn leaving_early_ends_a_wait_in_progress() {
                 (1, true) => channel
                     .begin_transfer(ALL_REDUCE, early, Direction::Receive)
                     .unwrap(),
-                (1, false) => channel.begin(ALL_REDUCE).unwrap(),
+                (1, false) => channel.begin(&ALL_REDUCE).unwrap(),
                 _ => {}
             }
             issued.wait();
@@ -215,7 +215,7 @@ fn a_rank_that_has_left_takes_no_offence_when_the_others_finish() {
     let (sender, receiver) = mpsc::channel();
     on_ranks(2, |job| {
         let channel = job.open_channel("test").unwrap();
-        channel.begin(ALL_REDUCE).unwrap();
+        channel.begin(&ALL_REDUCE).unwrap();
         if job.rank() == 0 {
             channel.leave();
         }

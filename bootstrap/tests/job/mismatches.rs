@@ -15,19 +15,22 @@ fn checked(rank: usize, builder: JobBuilder) -> JobBuilder {
 fn assert_mismatch(size: usize, odd_rank: usize, odd: Operation, message: &str) {
     on_ranks_with(size, checked, |job| {
         let channel = job.open_channel("test").unwrap();
-        channel.begin(ALL_REDUCE).unwrap();
+        channel.begin(&ALL_REDUCE).unwrap();
         let operation = if job.rank() == odd_rank {
             odd
         } else {
             ALL_REDUCE
         };
-        channel.begin(operation).unwrap();
+        channel.begin(&operation).unwrap();
         let error = wait_forever(&channel);
         assert_eq!(error.to_string(), message);
         assert_eq!(error.culprit(), Some(odd_rank));
-        assert_eq!(channel.begin(ALL_REDUCE).unwrap_err().to_string(), message);
+        assert_eq!(channel.begin(&ALL_REDUCE).unwrap_err().to_string(), message);
         // Only that channel is lost.
-        job.open_channel("test").unwrap().begin(ALL_REDUCE).unwrap();
+        job.open_channel("test")
+            .unwrap()
+            .begin(&ALL_REDUCE)
+            .unwrap();
     });
 }
 
@@ -107,7 +110,7 @@ fn an_exchange_that_others_go_past_is_found_without_comparing() {
             let error = match job.rank() {
                 1 => channel.exchange("finalize", &()).unwrap_err(),
                 _ => channel
-                    .begin(ALL_REDUCE)
+                    .begin(&ALL_REDUCE)
                     .map(|()| wait_forever(&channel))
                     .unwrap(),
             };
@@ -164,7 +167,7 @@ fn a_rank_that_has_left_after_a_predicted_call_still_fails_a_different_one() {
                     true => channel
                         .begin_transfer(operation, 1 - rank, direction)
                         .unwrap(),
-                    false => channel.begin(operation).unwrap(),
+                    false => channel.begin(&operation).unwrap(),
                 }
             };
             call(1);
@@ -189,7 +192,7 @@ fn a_mismatch_does_not_wait_for_a_rank_that_never_calls() {
         let (channel, count) = (job.open_channel("test").unwrap(), job.rank());
         if count > 0 {
             channel
-                .begin(Operation {
+                .begin(&Operation {
                     count,
                     ..ALL_REDUCE
                 })

@@ -190,7 +190,7 @@ fn rank_0_does_not_wait_at_its_exit_for_a_rank_that_was_left_behind() {
         if job.rank() == 2 {
             thread::sleep(4 * PATIENT);
         }
-        channel.begin(Operation::named("work")).unwrap();
+        channel.begin(&Operation::named("work")).unwrap();
         let stuck = || gpucomm_bootstrap::Result::<Option<()>>::Ok(None);
         assert_blames(
             channel.wait("work", Some(Duration::from_millis(300)), stuck),

@@ -376,7 +376,7 @@ impl Communicator {
         *state = State::Suspended;
         self.core.is_suspended.store(true, Ordering::Relaxed);
         drop(state);
-        Ok(self.core.channel.begin(Operation::named(name))?)
+        Ok(self.core.channel.begin(&Operation::named(name))?)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::CudaContext;
 use gpucomm_bootstrap::backend::{Channel, ForeignGraph};
-use gpucomm_kernel::backend::{self, Host, Image, Key, Owner, Party, Site};
+use gpucomm_kernel::backend::{self, Host, Image, Key, Owner, Party, Site, Submission};
 
 use super::layout::Layout;
 use crate::ops::abandon;
@@ -60,7 +60,7 @@ impl Party for Communicator {
         &self,
         site: &Site<'_>,
         is_collective: bool,
-        launch: &mut dyn FnMut() -> backend::Result<()>,
+        launch: &mut Submission<'_, '_>,
     ) -> backend::Result<()> {
         if !Arc::ptr_eq(self.stream(), site.stream) || self.op_stream.is_borrowed() {
             return self
@@ -76,10 +76,10 @@ impl Party for Communicator {
             || {
                 core.raw.has_kernels.store(true, Relaxed);
                 if is_collective {
-                    core.channel.begin(*site.operation)?;
+                    core.channel.begin(site.operation)?;
                 }
                 self.before_launch(is_captured)?;
-                launch()?;
+                launch.proceed(site)?;
                 self.after_launch(is_captured)
             },
         );

@@ -45,7 +45,7 @@ impl Route<'_> {
     fn send(&self, operation: Operation, comm: &Communicator) -> Result<()> {
         let channel = &comm.core.channel;
         Ok(match *self {
-            Route::None => channel.begin(operation),
+            Route::None => channel.begin(&operation),
             Route::One(peer, direction) => {
                 channel.begin_transfer(operation.spill(), peer, direction)
             }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpucomm_bootstrap::backend::ForeignGraph;
 use gpucomm_kernel::Handle;
-use gpucomm_kernel::backend::{Key, Leases, OWNER, Party, Result, Site};
+use gpucomm_kernel::backend::{Key, Leases, OWNER, Party, Result, Site, Submission};
 
 use crate::runtime::{SIGNALS, Target};
 use crate::{Team, World};
@@ -37,14 +37,13 @@ impl Party for World {
         Ok(self.runtime.enter_graph(target(self, site))?)
     }
 
-    fn submit(
-        &self,
-        site: &Site<'_>,
-        _: bool,
-        launch: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<()> {
+    fn submit(&self, site: &Site<'_>, _: bool, launch: &mut Submission<'_, '_>) -> Result<()> {
         Party::check(self, site)?;
-        Ok(target(self, site).enqueue(SIGNALS, |_| Ok(launch()?))?)
+        Ok(target(self, site).enqueue(
+            SIGNALS,
+            #[inline(always)]
+            |_| Ok(launch.proceed(site)?),
+        )?)
     }
 }
 
@@ -72,14 +71,18 @@ impl Party for Team {
         &self,
         site: &Site<'_>,
         is_collective: bool,
-        launch: &mut dyn FnMut() -> Result<()>,
+        launch: &mut Submission<'_, '_>,
     ) -> Result<()> {
         if !is_collective {
             return self.world.submit(site, false, launch);
         }
         Party::check(self, site)?;
-        let (operation, target) = (*site.operation, target(&self.world, site));
-        Ok((self.state).submit_broadcast(operation, target, |_| Ok(launch()?))?)
+        Ok(self.state.submit_broadcast(
+            site.operation,
+            target(&self.world, site),
+            #[inline(always)]
+            |_| Ok(launch.proceed(site)?),
+        )?)
     }
 }
 

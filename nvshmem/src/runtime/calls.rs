@@ -20,14 +20,25 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    /// The record of the work on `stream`.
-    #[inline]
-    pub fn track(&mut self, gpu: &GpuUser, stream: &Arc<CudaStream>) -> &Arc<TrackedStream> {
-        self.tracked
-            .take_if(|last| last.raw() != stream.cu_stream());
+    /// Begins an operation on `stream`.
+    #[inline(always)]
+    pub fn track(&mut self, gpu: &GpuUser, stream: &Arc<CudaStream>) {
+        if (self.tracked.as_ref()).is_none_or(|last| last.raw() != stream.cu_stream()) {
+            self.change_stream(gpu, stream);
+        }
+    }
+
+    #[cold]
+    fn change_stream(&mut self, gpu: &GpuUser, stream: &Arc<CudaStream>) {
+        self.tracked = None;
         // SAFETY: the record keeps its own stream alive.
-        self.tracked
-            .get_or_insert_with(|| unsafe { gpu.stream(stream, stream.cu_stream()) })
+        self.tracked = Some(unsafe { gpu.stream(stream, stream.cu_stream()) });
+    }
+
+    /// The record of the work on that operation's stream.
+    #[inline(always)]
+    pub fn tracked(&self) -> &Arc<TrackedStream> {
+        self.tracked.as_ref().expect("an operation has begun")
     }
 
     /// Notes a non-blocking transfer on `stream`.

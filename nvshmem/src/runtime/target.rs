@@ -124,14 +124,14 @@ impl<'a> Target<'a> {
     ) -> Result<()> {
         let channel = &self.runtime.channel;
         let (gpu, mut calls) = (channel.gpu(), self.runtime.calls.lock());
-        let tracked = calls.track(gpu, self.stream);
+        calls.track(gpu, self.stream);
         if self.capture.is_some() {
             gpu.note_caller();
             return work(&mut calls).and_then(|()| Ok(channel.check_own()?));
         }
-        gpu.before_launch(tracked, waiter);
+        gpu.before_launch(calls.tracked(), waiter);
         work(&mut calls)?;
-        Ok(channel.after_launch(calls.track(gpu, self.stream), waiter)?)
+        Ok(channel.after_launch(calls.tracked(), waiter)?)
     }
 
     /// Gives `work` a symmetric word for what it enqueues.

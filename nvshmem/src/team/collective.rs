@@ -260,7 +260,7 @@ impl Team {
             check(operation.name, call())
         };
         match operation.root {
-            Some(_) => self.state.submit_broadcast(operation, target, submit),
+            Some(_) => self.state.submit_broadcast(&operation, target, submit),
             None => self.state.submit(operation, target, submit),
         }
     }

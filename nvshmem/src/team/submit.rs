@@ -15,21 +15,31 @@ impl TeamState {
         target: Target<'_>,
         submit: impl FnOnce(&mut Calls) -> Result<()>,
     ) -> Result<()> {
-        submit_on([self], operation, target, submit)
+        submit_on([self], &operation, target, submit)
     }
 
     /// As [`submit`](Self::submit), for a broadcast or a kernel that may run one. If NVSHMEM runs that
     /// on the node team and the cross-node team, it counts as a collective of theirs too.
-    #[inline]
+    #[inline(always)]
     pub fn submit_broadcast(
         &self,
-        operation: Operation,
+        operation: &Operation,
         target: Target<'_>,
         submit: impl FnOnce(&mut Calls) -> Result<()>,
     ) -> Result<()> {
-        if !self.broadcasts_by_node {
-            return self.submit(operation, target, submit);
+        match self.broadcasts_by_node {
+            false => submit_on([self], operation, target, submit),
+            true => self.submit_by_node(operation, target, submit),
         }
+    }
+
+    #[inline(never)]
+    fn submit_by_node(
+        &self,
+        operation: &Operation,
+        target: Target<'_>,
+        submit: impl FnOnce(&mut Calls) -> Result<()>,
+    ) -> Result<()> {
         let [node, across] =
             [NODE, SAME_MYPE_NODE].map(|team| &*target.runtime.predefined[team as usize]);
         submit_on([self, node, across], operation, target, submit)
@@ -40,7 +50,7 @@ impl TeamState {
 #[inline(always)]
 fn submit_on<const N: usize>(
     teams: [&TeamState; N],
-    operation: Operation,
+    operation: &Operation,
     target: Target<'_>,
     submit: impl FnOnce(&mut Calls) -> Result<()>,
 ) -> Result<()> {
@@ -58,9 +68,9 @@ fn submit_on<const N: usize>(
             }
         }?;
     }
-    teams
-        .iter()
-        .try_for_each(|team| team.channel.begin(operation))?;
+    for team in teams {
+        team.channel.begin(operation)?;
+    }
     runtime.in_step(
         #[inline(always)]
         || {
@@ -78,12 +88,10 @@ fn submit_on<const N: usize>(
                         }
                         return Ok(());
                     }
-                    runtime
-                        .channel
-                        .hold_until_agreed(calls.track(gpu, stream))?;
+                    runtime.channel.hold_until_agreed(calls.tracked())?;
                     submit(calls)?;
                     for order in &mut orders {
-                        order.set(calls.track(gpu, stream), number)?;
+                        order.set(calls.tracked(), number)?;
                     }
                     Ok(())
                 },
