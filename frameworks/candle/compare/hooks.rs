@@ -35,7 +35,7 @@ impl Hooks {
         Ok(Self { variables, buckets })
     }
 
-    pub fn backward(&self, model: &Gpt, batch: &Tensor) -> Result<GradStore> {
+    pub fn loss(&self, model: &Gpt, batch: &Tensor) -> Result<Tensor> {
         // The embedding is used at both ends, so its gradient is the last in any case.
         let ((name, embedding), others) = self.variables.split_last().expect("it has variables");
         let mut tensors = Tensors::from([(name.clone(), embedding.clone())]);
@@ -43,8 +43,12 @@ impl Hooks {
             let buckets = self.buckets.clone();
             tensors.insert(name.clone(), variable.apply_op1(Hook { index, buckets })?);
         }
-        let mut store = model.with_tensors(tensors).loss(batch)?.backward()?;
+        Ok(model.with_tensors(tensors).loss(batch)?)
+    }
 
+    pub fn backward(&self, loss: &Tensor) -> Result<GradStore> {
+        let ((_, embedding), others) = self.variables.split_last().expect("it has variables");
+        let mut store = loss.backward()?;
         let mut buckets = self.buckets.lock().unwrap();
         if let Some(gradient) = store.get(embedding) {
             read(gradient, |it| Ok(buckets.pack(others.len(), it)?))?;

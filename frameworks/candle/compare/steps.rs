@@ -4,6 +4,7 @@
 mod common;
 mod hooks;
 
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
@@ -17,14 +18,24 @@ use nccl::cudarc::driver::{CudaSlice, CudaView};
 use nccl::cudarc::nccl as plain;
 
 use common::gpt::Gpt;
-use common::task::{Task, adamw};
+use common::task::{Task, adamw, mean_loss};
 use hooks::Hooks;
 
-const ROUNDS: usize = 201;
-const STEPS: usize = 3;
+#[derive(Parser)]
+struct Arguments {
+    #[command(flatten)]
+    task: Task,
+    /// The turns of each contender.
+    #[arg(long, default_value_t = 121, value_parser = clap::value_parser!(u16).range(9..))]
+    rounds: u16,
+    /// The steps of a turn. It ends by reading the ranks' mean loss, as each step of `gpt` does.
+    #[arg(long, default_value_t = NonZeroUsize::MIN)]
+    turn: NonZeroUsize,
+}
 
-const CONTENDERS: [&str; 5] = [
-    "no communication",
+const CONTENDERS: [&str; 6] = [
+    "no averaging",
+    "no averaging, but a barrier",
     "a cudarc all-reduce for each gradient",
     "DataParallel",
     "ShardedAdamW",
@@ -32,7 +43,7 @@ const CONTENDERS: [&str; 5] = [
 ];
 
 fn main() -> Result<()> {
-    let task = Task::parse();
+    let Arguments { task, rounds, turn } = Arguments::parse();
     let job = Job::from_env()?;
     let device = common::device(&job)?;
     let comm = Comm::connect(&job, &device)?;
@@ -47,30 +58,44 @@ fn main() -> Result<()> {
     // Each has its own communicator, so that its calls repeat as in a real job.
     let own = || Comm::connect(&job, &device);
     let hooks = Hooks::new(&own()?, &config, tensors)?;
+    let meeting = own()?;
     let mut gradients = DataParallel::new(&own()?, &parallel)?;
     let mut sharded = ShardedAdamW::new(&own()?, &parallel, adamw())?;
     let mut optimizer = AdamW::new(variables.clone(), adamw())?;
     let mut step = |contender, batch: &Tensor| {
-        let store = match contender {
-            0 => model.loss(batch)?.backward()?,
-            1 => average_each(&plain, &variables, model.loss(batch)?.backward()?)?,
-            2 => gradients.backward(&model.loss(batch)?)?,
-            3 => return Ok(sharded.backward_step(&model.loss(batch)?)?),
-            _ => hooks.backward(&model, batch)?,
+        let loss = match contender {
+            5 => hooks.loss(&model, batch)?,
+            _ => model.loss(batch)?,
         };
-        anyhow::Ok(optimizer.step(&store)?)
+        let store = match contender {
+            0 => loss.backward()?,
+            1 => {
+                let store = loss.backward()?;
+                meeting.communicator().barrier().map(|()| store)?
+            }
+            2 => average_each(&plain, &variables, loss.backward()?)?,
+            3 => gradients.backward(&loss)?,
+            4 => return Ok(sharded.backward_step(&loss).map(|()| loss)?),
+            _ => hooks.backward(&loss)?,
+        };
+        optimizer.step(&store)?;
+        anyhow::Ok(loss)
     };
 
     // The host's speed drifts by more than communication costs, so turns are short and compared in pairs.
     let (mut millis, mut rng) = (CONTENDERS.map(|_| Vec::new()), fastrand::Rng::with_seed(0));
     let mut order = Vec::from_iter(0..CONTENDERS.len());
-    for round in 0..=ROUNDS {
+    for round in 0..=rounds {
         rng.shuffle(&mut order);
         for &contender in &order {
             let start = Instant::now();
-            (batches.iter().cycle().take(STEPS)).try_for_each(|it| step(contender, it))?;
-            comm.communicator().barrier()?;
-            let each = 1e3 * start.elapsed().as_secs_f64() / STEPS as f64;
+            for (done, batch) in (1..=turn.get()).zip(batches.iter().cycle()) {
+                let loss = step(contender, batch)?;
+                if done == turn.get() {
+                    mean_loss(&comm, &loss)?;
+                }
+            }
+            let each = 1e3 * start.elapsed().as_secs_f64() / turn.get() as f64;
             millis[contender].extend((round > 0).then_some(each));
         }
     }

@@ -131,15 +131,18 @@ impl Replica {
     /// until the thread is stuck where no error can reach it.
     pub fn average(&self, own: Gradients, portion: Portion) -> Result<(Gradients, Option<f64>)> {
         let comm = &self.comm;
-        let is_used = Tensor::from_iter(own.is_used.into_iter().map(u8::from), comm.device())?;
+        let flags = Tensor::from_iter(own.is_used.iter().map(|&it| u8::from(it)), comm.device())?;
         let average = |flat: Tensor| match portion {
             Portion::All => comm.all_reduce(&flat, nccl::Avg),
             Portion::Share => comm.reduce_scatter(&flat, nccl::Avg),
         };
         let mut flats: Vec<_> = own.flats.into_iter().map(average).collect::<Result<_>>()?;
-        let is_used = comm.all_reduce(&is_used, nccl::Max)?;
+        let flags = comm.all_reduce(&flags, nccl::Max)?;
         self.synchronize()?;
-        let is_used = Vec::from_iter(is_used.to_vec1::<u8>()?.into_iter().map(|it| it != 0));
+        let is_used = match own.is_used.contains(&false) {
+            true => Vec::from_iter(flags.to_vec1::<u8>()?.into_iter().map(|it| it != 0)),
+            false => own.is_used,
+        };
 
         let norm = self.max_norm.map(|max| self.clip(&mut flats, portion, max));
         Ok((Gradients { flats, is_used }, norm.transpose()?))
