@@ -43,7 +43,7 @@ impl Hooks {
             let buckets = self.buckets.clone();
             tensors.insert(name.clone(), variable.apply_op1(Hook { index, buckets })?);
         }
-        Ok(model.with_tensors(tensors).loss(batch)?)
+        model.with_tensors(tensors).loss(batch)
     }
 
     pub fn backward(&self, loss: &Tensor) -> Result<GradStore> {

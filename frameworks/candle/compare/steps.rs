@@ -1,10 +1,10 @@
 //! Times training steps of the examples' GPT, with each way to average its gradients in turn.
+//! As in the example `gpt`, a step ends by reading the ranks' mean loss.
 
 #[path = "../examples/common/mod.rs"]
 mod common;
 mod hooks;
 
-use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
@@ -28,22 +28,22 @@ struct Arguments {
     /// The turns of each contender.
     #[arg(long, default_value_t = 121, value_parser = clap::value_parser!(u16).range(9..))]
     rounds: u16,
-    /// The steps of a turn. It ends by reading the ranks' mean loss, as each step of `gpt` does.
-    #[arg(long, default_value_t = NonZeroUsize::MIN)]
-    turn: NonZeroUsize,
+    /// Time only the first three contenders, which leaves time for more rounds.
+    #[arg(long)]
+    main: bool,
 }
 
 const CONTENDERS: [&str; 6] = [
     "no averaging",
-    "no averaging, but a barrier",
     "a cudarc all-reduce for each gradient",
     "DataParallel",
+    "no averaging, but a barrier",
     "ShardedAdamW",
     "buckets during the backward pass",
 ];
 
 fn main() -> Result<()> {
-    let Arguments { task, rounds, turn } = Arguments::parse();
+    let Arguments { task, rounds, main } = Arguments::parse();
     let job = Job::from_env()?;
     let device = common::device(&job)?;
     let comm = Comm::connect(&job, &device)?;
@@ -69,12 +69,12 @@ fn main() -> Result<()> {
         };
         let store = match contender {
             0 => loss.backward()?,
-            1 => {
+            1 => average_each(&plain, &variables, loss.backward()?)?,
+            2 => gradients.backward(&loss)?,
+            3 => {
                 let store = loss.backward()?;
                 meeting.communicator().barrier().map(|()| store)?
             }
-            2 => average_each(&plain, &variables, loss.backward()?)?,
-            3 => gradients.backward(&loss)?,
             4 => return Ok(sharded.backward_step(&loss).map(|()| loss)?),
             _ => hooks.backward(&loss)?,
         };
@@ -82,21 +82,16 @@ fn main() -> Result<()> {
         anyhow::Ok(loss)
     };
 
-    // The host's speed drifts by more than communication costs, so turns are short and compared in pairs.
-    let (mut millis, mut rng) = (CONTENDERS.map(|_| Vec::new()), fastrand::Rng::with_seed(0));
-    let mut order = Vec::from_iter(0..CONTENDERS.len());
-    for round in 0..=rounds {
+    // The host's speed drifts by more than communication costs, so single steps are compared in pairs.
+    let count = if main { 3 } else { CONTENDERS.len() };
+    let (mut millis, mut order) = (vec![Vec::new(); count], Vec::from_iter(0..count));
+    let mut rng = fastrand::Rng::with_seed(0);
+    for (round, batch) in (0..=rounds).zip(batches.iter().cycle()) {
         rng.shuffle(&mut order);
         for &contender in &order {
             let start = Instant::now();
-            for (done, batch) in (1..=turn.get()).zip(batches.iter().cycle()) {
-                let loss = step(contender, batch)?;
-                if done == turn.get() {
-                    mean_loss(&comm, &loss)?;
-                }
-            }
-            let each = 1e3 * start.elapsed().as_secs_f64() / turn.get() as f64;
-            millis[contender].extend((round > 0).then_some(each));
+            mean_loss(&comm, &step(contender, batch)?)?;
+            millis[contender].extend((round > 0).then(|| 1e3 * start.elapsed().as_secs_f64()));
         }
     }
     if job.rank() == 0 {
