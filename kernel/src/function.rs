@@ -128,7 +128,7 @@ impl Function {
         let ready = self.ready.load(Ordering::Acquire);
         match ready % (1 << Shape::KEY_BITS) == shape.key() {
             true => Ok((ready >> Shape::KEY_BITS) as u32),
-            // Passing `shape` itself would keep it in memory, where the key of a constant is not one.
+            // A copy, so that `shape` stays in registers and a constant one has a constant key.
             false => self.prepare_anew(Shape { threads, ..shape }),
         }
     }
