@@ -136,8 +136,8 @@ impl GpuUser {
         self.note(stream, stream.last_here(), team, true);
     }
 
-    /// Notes it again, since another thread may have marked the stream meanwhile. The caller has kept
-    /// this user's other launches out.
+    /// Notes it again, since another thread may have marked the stream meanwhile. Unless the stream is
+    /// the per-thread one, the caller has kept this user's other launches out.
     #[inline(always)]
     pub fn after_launch(&self, stream: &TrackedStream, team: Option<u32>) {
         self.note(stream, stream.last(), team, false);
