@@ -26,7 +26,7 @@ struct Arguments {
     #[command(flatten)]
     task: Task,
     /// The turns of each contender.
-    #[arg(long, default_value_t = 121, value_parser = clap::value_parser!(u16).range(9..))]
+    #[arg(long, default_value_t = 1001, value_parser = clap::value_parser!(u16).range(9..))]
     rounds: u16,
     /// Time only the first three contenders, which leaves time for more rounds.
     #[arg(long)]
@@ -93,18 +93,24 @@ fn main() -> Result<()> {
             mean_loss(&comm, &step(contender, batch)?)?;
             millis[contender].extend((round > 0).then(|| 1e3 * start.elapsed().as_secs_f64()));
         }
-    }
-    if job.rank() == 0 {
-        for (name, own) in CONTENDERS.iter().zip(&millis) {
-            let speed = 1e3 / median(own.iter().copied())[1];
-            let [low, added, high] = median(own.iter().zip(&millis[0]).map(|(a, b)| a - b));
-            println!(
-                "{} ranks, {name}: {speed:.1} steps a second, {added:+.2} ms ({low:+.2} to {high:+.2})",
-                job.size()
-            );
+        // A long run that is cut short has then still given figures.
+        if job.rank() == 0 && (round == rounds || round % 250 == 125) {
+            println!("After {round} rounds:");
+            report(job.size(), &millis);
         }
     }
     Ok(())
+}
+
+/// Prints each contender's speed, and what it adds to the steps of the first.
+fn report(ranks: usize, millis: &[Vec<f64>]) {
+    for (name, own) in CONTENDERS.iter().zip(millis) {
+        let speed = 1e3 / median(own.iter().copied())[1];
+        let [low, added, high] = median(own.iter().zip(&millis[0]).map(|(a, b)| a - b));
+        println!(
+            "{ranks} ranks, {name}: {speed:.1} steps a second, {added:+.2} ms ({low:+.2} to {high:+.2})"
+        );
+    }
 }
 
 /// The median, between the ends of its 95% confidence interval.
