@@ -77,9 +77,14 @@ impl<'a> Writer<'a> {
     /// The data reaches the disk before the name does, so a crash leaves the old file or the new one.
     fn replace(self, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
         let path = std::path::absolute(path)?;
-        let folder = path.parent().ok_or("that is no file's name")?;
+        let (folder, name) =
+            (path.parent().zip(path.file_name())).ok_or("that is no file's name")?;
+        // Its name is fixed, so that what a killed save has left is found and removed.
+        let drafts = format!(".{}.gpucomm-draft", name.display());
+        _ = std::fs::remove_dir_all(folder.join(&drafts));
+        let drafts = (tempfile::Builder::new().prefix(&drafts).rand_bytes(0)).tempdir_in(folder)?;
         let draft = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
-            .tempfile_in(folder)?;
+            .tempfile_in(&drafts)?;
         // safetensors puts a file of its own in the draft's place, which only its owner can read. That
         // gets the permissions of the last checkpoint, or else those of any new file.
         let pattern = path.metadata().or_else(|_| draft.as_file().metadata())?;

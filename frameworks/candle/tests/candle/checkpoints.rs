@@ -1,11 +1,13 @@
 use std::fs::Permissions;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
 
 use anyhow::Result;
 use candle_core::DType;
-use gpucomm_candle::{Comm, DataParallel, ShardedAdamW};
-use gpucomm_testing::simulate;
+use gpucomm_candle::{Comm, DataParallel, Job, ShardedAdamW};
+use gpucomm_testing::{Simulation, simulate};
 use nccl::Config;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::{CPU, Network, assert_close, assert_error, connect, random, shared_folder};
 
@@ -93,6 +95,38 @@ fn a_private_checkpoint_stays_private_when_it_is_replaced() {
         std::fs::set_permissions(&path, Permissions::from_mode(0o640))?;
         parallel.save(&path, 2)?;
         assert_eq!(path.metadata()?.mode() & 0o777, 0o640);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_save_removes_what_a_killed_one_has_left() {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("killed-save");
+    let (path, entries) = (folder.join("last"), || std::fs::read_dir(&folder));
+    let model = |job: &Job| {
+        let network = Network::new(0, DType::F32);
+        anyhow::Ok(DataParallel::new(&connect(job)?, &network.0)?)
+    };
+    Simulation::new(1).expect_failure("saved once").run(|job| {
+        _ = std::fs::remove_dir_all(&folder);
+        std::fs::create_dir_all(&folder)?;
+        let parallel = model(job)?;
+        parallel.save(&path, 1)?;
+        println!("saved once");
+        // The kernel kills a process whose file outgrows the limit.
+        let half = path.metadata()?.len() / 2;
+        for (resource, bytes) in [(Resource::Fsize, half), (Resource::Core, 0)] {
+            let (current, maximum) = (Some(bytes), Some(bytes));
+            setrlimit(resource, Rlimit { current, maximum })?;
+        }
+        Ok(parallel.save(&path, 2)?)
+    });
+    simulate(1, |job| {
+        let mut parallel = model(job)?;
+        assert_eq!(parallel.load(&path)?, 1);
+        assert!(entries()?.count() > 1, "it was killed before it wrote");
+        parallel.save(&path, 2)?;
+        assert_eq!(entries()?.count(), 1);
         Ok(())
     });
 }
