@@ -16,6 +16,10 @@ use crate::{Error, control::Waiting, net::Backoff, process};
 /// A sleep takes at least 50 µs, which would show in waits shorter than this.
 const SPIN: Duration = Duration::from_millis(2);
 
+/// A thread that has slept goes on up to a millisecond late, and at first more slowly. That would show
+/// in waits shorter than this, such as those for the slowest rank of a step.
+const AWAKE: Duration = Duration::from_millis(100);
+
 /// A rank that returns an error has exited by now, and so has ended the wait.
 const SUSPICIOUS: Duration = Duration::from_secs(4);
 
@@ -35,6 +39,20 @@ impl Pace {
             _ => return (waited, backoff.pause()),
         }
         (waited, Duration::ZERO)
+    }
+
+    /// Spends a thread's pause. While it stays awake it polls sooner, but not all the time, since a poll
+    /// takes locks that other threads' launches need.
+    fn rest(&self, pause: Duration) {
+        let now = Instant::now();
+        match self.0 {
+            Some((started, _)) if now - started < AWAKE => {
+                while now.elapsed() < pause / 16 {
+                    thread::yield_now();
+                }
+            }
+            _ => thread::sleep(pause),
+        }
     }
 
     /// Lets the executor run its other tasks.
@@ -155,7 +173,7 @@ impl Channel {
             match wait.step(&mut poll)? {
                 Break(value) => return Ok(value),
                 Continue(Duration::ZERO) => {}
-                Continue(pause) => thread::sleep(pause),
+                Continue(pause) => wait.pace.rest(pause),
             }
         }
     }
