@@ -92,8 +92,11 @@ impl Bucket {
                         device,
                     )?);
                 }
-                let all = tensor.detach().flatten_all()?;
-                let part = all.narrow(0, overlap.in_variable, overlap.len)?;
+                // Each view takes about a microsecond, which adds up over a step's variables.
+                let part = match overlap.len == tensor.elem_count() {
+                    true => tensor,
+                    false => (tensor.flatten_all()?).narrow(0, overlap.in_variable, overlap.len)?,
+                };
                 parts.push(part.to_device(device)?.contiguous()?);
                 end = overlap.in_range + overlap.len;
             }
@@ -109,7 +112,10 @@ impl Bucket {
     pub fn unpack(&self, flat: &Tensor, parameters: &[Parameter]) -> Result<Vec<(usize, Tensor)>> {
         let view = |(index, range): &(usize, Range<usize>)| {
             let part = flat.narrow(0, range.start, range.len())?;
-            Ok((*index, part.reshape(parameters[*index].var.shape())?))
+            match parameters[*index].var.dims() {
+                [_] => Ok((*index, part)),
+                dims => Ok((*index, part.reshape(dims)?)),
+            }
         };
         self.members.iter().map(view).collect()
     }

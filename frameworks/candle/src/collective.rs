@@ -101,7 +101,8 @@ impl Collective {
     }
 }
 
-/// Lays flat, contiguous tensors of one type end to end. There is at least one.
+/// Lays the elements of contiguous tensors of one type end to end. There is at least one. The result
+/// has no gradient.
 pub(crate) fn join(comm: &Comm, parts: &[Tensor]) -> Result<Tensor> {
     match comm.device() {
         // candle would launch a copy for each.
@@ -109,7 +110,10 @@ pub(crate) fn join(comm: &Comm, parts: &[Tensor]) -> Result<Tensor> {
         candle_core::Device::Cuda(device) => {
             with_element!(parts[0].dtype(), T => join_on_gpu::<T>(comm, device, parts))
         }
-        _ => Ok(Tensor::cat(parts, 0)?),
+        _ => {
+            let flats = parts.iter().map(|it| it.detach().flatten_all());
+            Ok(Tensor::cat(&flats.collect::<Result<Vec<_>, _>>()?, 0)?)
+        }
     }
 }
 

@@ -237,6 +237,28 @@ fn weights_that_are_set_between_steps_replace_their_masters() {
 }
 
 #[test]
+fn an_average_has_the_shape_of_its_variable_and_keeps_no_graph() {
+    simulate(2, |job| {
+        let shapes: [&[usize]; 5] = [&[], &[1], &[5], &[1, 1], &[2, 3, 4]];
+        let (network, mut loss) = (Network(VarMap::new()), Tensor::new(0f32, CPU)?);
+        for (seed, shape) in shapes.into_iter().enumerate() {
+            network.insert(&seed.to_string(), &random(seed, shape));
+        }
+        let mut parallel = DataParallel::new(&connect(job)?, &network.0)?;
+        for variable in network.0.all_vars() {
+            loss = (loss + variable.sqr()?.sum_all()? * (1 + job.rank()) as f64)?;
+        }
+        let gradients = parallel.backward(&loss)?;
+        for variable in network.0.all_vars() {
+            let gradient = gradients.get(&variable).unwrap();
+            assert_close(gradient, &variable.affine(3.0, 0.0)?, 1e-6);
+            assert!(!gradient.track_op());
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_model_that_fills_several_buckets_keeps_its_gradients_apart() {
     simulate(2, |job| {
         let (network, lengths) = (
