@@ -65,7 +65,13 @@ impl<'a> Writer<'a> {
     pub fn commit(self, path: &Path) -> Result<()> {
         let replica = self.replica;
         let outcome = self.is_writer().then(|| self.replace(path));
-        let describe = |error| Error::file(path, format!("cannot write the checkpoint: {error}"));
+        let describe = |error| {
+            let problem = format!(
+                "cannot write the checkpoint: {error}; give a path in a writable folder with room, \
+                 to which nothing else saves at the same time"
+            );
+            Error::file(path, problem)
+        };
         replica.agree(outcome.unwrap_or(Ok(())).map_err(describe))
     }
 

@@ -144,7 +144,7 @@ fn a_save_that_cannot_succeed_fails_on_every_rank_and_keeps_the_last_file() {
         assert_error(parallel.save(&path, 2 + job.rank()), &["steps 2 to 3"]);
         assert_error(
             parallel.save(folder.join("missing/last"), 2),
-            &["missing/last", "cannot write"],
+            &["missing/last", "cannot write", "give a path"],
         );
         assert_error(parallel.save(path.join(".."), 2), &["cannot write"]);
         assert_eq!(
